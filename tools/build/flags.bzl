@@ -1,4 +1,4 @@
-"""Compiler flags shared by GCC, nvcc's host pass and clang-tidy."""
+"""Compiler flags shared by GCC and nvcc's host pass."""
 
 CXX_STANDARD = "-std=c++20"
 
