@@ -67,7 +67,7 @@ std::string_view Codec::name() const { return kCodecTable[index_].name; }
 bool Codec::encodes_keys() const { return kCodecTable[index_].sides != Sides::kValues; }
 bool Codec::encodes_values() const { return kCodecTable[index_].sides != Sides::kKeys; }
 bool Codec::takes_scale() const { return IsFp8(kCodecTable[index_].family); }
-int Codec::Bytes(int head_dim) const { return MakeLayout(kCodecTable[index_], head_dim).bytes; }
+int Codec::Bytes(int head_dim) const { return MakeGeometry(kCodecTable[index_], head_dim).bytes; }
 
 absl::StatusOr<Format> Format::Parse(std::string_view name) {
   // oracle[fp8-kv-dtype]

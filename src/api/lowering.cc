@@ -20,7 +20,8 @@ Side LowerSide(const Tensor& vectors, Codec codec, const std::optional<ConstTens
           .token_stride = stride(2),
           .scales = DataOrNull<float>(scale),
           .scale_stride = scale.has_value() && scale->shape[0] > 1 ? 1 : 0,
-          .layout = MakeLayout(kCodecTable[codec.index()], head_dim)};
+          .layout = MakeLayout(kCodecTable[codec.index()], head_dim),
+          .codec = codec.index()};
 }
 
 }  // namespace

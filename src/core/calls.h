@@ -23,6 +23,7 @@ struct Side {
   const float* scales;  // Null means 1.
   int64_t scale_stride;
   Layout layout;
+  int codec;  // Its row of kCodecTable.
 
   constexpr uint8_t* Vector(int64_t page, int head, int64_t token) const {
     return data + page * page_stride + head * head_stride + token * token_stride;

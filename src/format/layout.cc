@@ -1,25 +1,11 @@
 #include "src/format/layout.h"
 
-#include <bit>
 #include <cmath>
 
 #include "src/format/codec_table.h"
 
 namespace kvfold {
 namespace {
-
-int BlockDim(Family family, int head_dim) {
-  switch (family) {
-    case Family::kMse:
-      return static_cast<int>(std::bit_ceil(static_cast<unsigned>(head_dim)));
-    case Family::kBlockInt:
-      return kIntBlockDim;
-    case Family::kTurbo:
-      return kTurboBlockDim;  // oracle[turbo-padding]
-    default:
-      return head_dim;
-  }
-}
 
 Codebook MakeCodebook(const CodecRow& codec, int block_dim) {
   const int half = 1 << (codec.bits - 1);
@@ -41,25 +27,8 @@ Codebook MakeCodebook(const CodecRow& codec, int block_dim) {
 
 }  // namespace
 
-// oracle[slot-layout]
 Layout MakeLayout(const CodecRow& codec, int head_dim) {
-  Layout layout = {};
-  layout.family = codec.family;
-  layout.bits = codec.bits;
-  layout.block_dim = BlockDim(codec.family, head_dim);
-  layout.blocks = (head_dim + layout.block_dim - 1) / layout.block_dim;
-  layout.coded_dim = layout.blocks * layout.block_dim;
-
-  const int code_bytes = (layout.block_dim * codec.bits + 7) / 8;
-  layout.block_bytes = code_bytes;
-  if (codec.family == Family::kBlockInt || codec.family == Family::kTurbo) {
-    layout.codes_offset = kBlockHeaderBytes;
-    layout.block_bytes += kBlockHeaderBytes;
-  } else if (!IsFloat(codec.family)) {
-    layout.scale_offset = code_bytes;
-    layout.block_bytes += codec.family == Family::kMinmax ? 4 : 2;
-  }
-  layout.bytes = layout.blocks * layout.block_bytes;
+  Layout layout = MakeGeometry(codec, head_dim);
   if (IsRotated(codec.family)) layout.codebook = MakeCodebook(codec, layout.block_dim);
   return layout;
 }

@@ -3,6 +3,7 @@
 #define SRC_FORMAT_LAYOUT_H_
 
 #include <array>
+#include <bit>
 
 #include "src/format/codec_table.h"
 
@@ -34,6 +35,42 @@ struct Layout {
   int bytes;
   Codebook codebook;
 };
+
+constexpr int BlockDim(Family family, int head_dim) {
+  switch (family) {
+    case Family::kMse:
+      return static_cast<int>(std::bit_ceil(static_cast<unsigned>(head_dim)));
+    case Family::kBlockInt:
+      return kIntBlockDim;
+    case Family::kTurbo:
+      return kTurboBlockDim;  // oracle[turbo-padding]
+    default:
+      return head_dim;
+  }
+}
+
+// MakeLayout without the codebook, for compile time.
+// oracle[slot-layout]
+constexpr Layout MakeGeometry(const CodecRow& codec, int head_dim) {
+  Layout layout = {};
+  layout.family = codec.family;
+  layout.bits = codec.bits;
+  layout.block_dim = BlockDim(codec.family, head_dim);
+  layout.blocks = (head_dim + layout.block_dim - 1) / layout.block_dim;
+  layout.coded_dim = layout.blocks * layout.block_dim;
+
+  const int code_bytes = (layout.block_dim * codec.bits + 7) / 8;
+  layout.block_bytes = code_bytes;
+  if (codec.family == Family::kBlockInt || codec.family == Family::kTurbo) {
+    layout.codes_offset = kBlockHeaderBytes;
+    layout.block_bytes += kBlockHeaderBytes;
+  } else if (!IsFloat(codec.family)) {
+    layout.scale_offset = code_bytes;
+    layout.block_bytes += codec.family == Family::kMinmax ? 4 : 2;
+  }
+  layout.bytes = layout.blocks * layout.block_bytes;
+  return layout;
+}
 
 // The layout of a row of kCodecTable, for a head_dim within the limits.
 Layout MakeLayout(const CodecRow& codec, int head_dim);
