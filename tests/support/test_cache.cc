@@ -1,0 +1,132 @@
+#include "tests/support/test_cache.h"
+
+#include <algorithm>
+#include <array>
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
+#include "src/format/codec_table.h"
+#include "src/reference/codec.h"
+
+namespace kvfold::test {
+namespace {
+
+struct ArrangementRow {
+  const char* name;
+  Spacing slots_or_keys;
+  std::optional<Spacing> values = {};
+};
+
+constexpr Spacing kTokenMajor = {.order = {0, 2, 1}};
+
+// In the order of Arrangement.
+constexpr auto kArrangements = std::to_array<ArrangementRow>({
+    {"head-major", {}},
+    {"token-major", kTokenMajor},
+    {"heads-outermost", {.order = {1, 0, 2}}},
+    {"padded", {.row_gap = 12, .outer_gap = 48}},
+    {"odd-base", {.offset = 1}},
+    {"separate", kTokenMajor, kTokenMajor},
+    {"separate-head-major", {}, Spacing{}},
+    {"separate-odd", kUnaligned, Spacing{.offset = 7, .row_gap = 1, .order = {0, 2, 1}}},
+});
+
+const ArrangementRow& RowOf(Arrangement arrangement) {
+  return kArrangements[static_cast<int>(arrangement)];
+}
+
+}  // namespace
+
+std::vector<Arrangement> AllArrangements() {
+  std::vector<Arrangement> all(kArrangements.size());
+  for (int i = 0; i < std::ssize(all); ++i) all[i] = static_cast<Arrangement>(i);
+  return all;
+}
+
+std::string Describe(const CacheSpec& spec) {
+  std::string text = absl::StrCat(spec.format, " D=", spec.head_dim, " kv_heads=", spec.kv_heads,
+                                  " page=", spec.page_size, " ", RowOf(spec.arrangement).name);
+  if (!spec.key_scales.empty() || !spec.value_scales.empty()) {
+    absl::StrAppend(&text, " scales=", absl::StrJoin(spec.key_scales, ","), "/",
+                    absl::StrJoin(spec.value_scales, ","));
+  }
+  return text;
+}
+
+TestCache::TestCache(const CacheSpec& spec, int pages)
+    : spec_(spec), format_(Format::Parse(spec.format).value()) {
+  const auto make_side = [&](Codec codec, const std::vector<float>& scales) {
+    Side side = {MakeLayout(kCodecTable[codec.index()], spec.head_dim), std::nullopt};
+    if (codec.takes_scale() && !scales.empty()) side.scales = Array::OfFloats(scales);
+    return side;
+  };
+  sides_ = {make_side(format_.key(), spec.key_scales),
+            make_side(format_.value(), spec.value_scales)};
+
+  const auto add_array = [&](int bytes, const Spacing& spacing) {
+    arrays_.push_back(Array(DType::kU8, {pages, spec.kv_heads, spec.page_size, bytes}, spacing));
+  };
+  const ArrangementRow& row = RowOf(spec.arrangement);
+  if (row.values.has_value()) {
+    add_array(layout(Part::kKey).bytes, row.slots_or_keys);
+    add_array(layout(Part::kValue).bytes, *row.values);
+  } else {
+    add_array(format_.SlotBytes(spec.head_dim), row.slots_or_keys);
+  }
+}
+
+CacheView TestCache::view() const {
+  const auto scales = [&](Part part) -> std::optional<ConstTensor> {
+    if (!side(part).scales.has_value()) return std::nullopt;
+    return side(part).scales->tensor();
+  };
+  const absl::StatusOr<CacheView> unscaled =
+      arrays_.size() == 1
+          ? CacheView::Wrap(format_, arrays_[0].tensor(), spec_.head_dim)
+          : CacheView::Wrap(format_, arrays_[0].tensor(), arrays_[1].tensor(), spec_.head_dim);
+  return unscaled.value().WithScales(scales(Part::kKey), scales(Part::kValue)).value();
+}
+
+float TestCache::Scale(Part part, int head) const {
+  if (!side(part).scales.has_value()) return 1;
+  const std::vector<float> scales = side(part).scales->Floats(0);
+  return scales[scales.size() == 1 ? 0 : head];
+}
+
+void TestCache::SetScales(Part part, const std::vector<float>& scales) {
+  sides_[static_cast<int>(part)].scales.value().WriteFloats(scales);
+}
+
+std::span<uint8_t> TestCache::Vector(Part part, int64_t slot, int head) {
+  const int64_t page = slot / spec_.page_size;
+  const int64_t row = (page * spec_.kv_heads + head) * spec_.page_size + slot % spec_.page_size;
+  if (part == Part::kKey) return arrays_.front().Row(row).first(layout(part).bytes);
+  const int offset = arrays_.size() == 1 ? layout(Part::kKey).bytes : 0;
+  return arrays_.back().Row(row).subspan(offset, layout(part).bytes);
+}
+
+void TestCache::Encode(Part part, int64_t slot, int head, std::span<const float> vector) {
+  reference::Encode(layout(part), vector, Scale(part, head), Vector(part, slot, head).data());
+}
+
+void TestCache::Decode(Part part, int64_t slot, int head, std::span<double> vector) {
+  reference::Decode(layout(part), Vector(part, slot, head).data(), Scale(part, head), vector);
+}
+
+bool TestCache::IsAllPoison() {
+  return std::ranges::all_of(arrays_, [](Array& array) { return IsPoison(array.bytes()); });
+}
+
+void TestCache::Upload() {
+  for (Array& array : arrays_) array.Upload();
+}
+
+void TestCache::Download() {
+  for (Array& array : arrays_) array.Download();
+}
+
+}  // namespace kvfold::test
