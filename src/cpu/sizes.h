@@ -1,0 +1,34 @@
+// The units in which the CPU kernels work. They are the same on every Highway target.
+#ifndef SRC_CPU_SIZES_H_
+#define SRC_CPU_SIZES_H_
+
+#include "kvfold/limits.h"
+
+namespace kvfold::cpu {
+
+inline constexpr int kCacheLineBytes = 64;
+inline constexpr int kMaxLanes = 16;  // Of f32, in the widest vector.
+
+// Vectors are read this many elements at a time.
+inline constexpr int kChunkDim = 32;
+inline constexpr int kMaxChunks = kMaxHeadDim / kChunkDim;
+
+// The softmax advances by this many keys.
+inline constexpr int kTileTokens = 64;
+
+// The most rows, each one query of one head, that share a pass over the keys.
+inline constexpr int kBlockRows = 128;
+
+template <typename T>
+constexpr T DivideRoundingUp(T count, T unit) {
+  return (count + unit - 1) / unit;
+}
+
+template <typename T>
+constexpr T RoundUp(T count, T unit) {
+  return DivideRoundingUp(count, unit) * unit;
+}
+
+}  // namespace kvfold::cpu
+
+#endif  // SRC_CPU_SIZES_H_
