@@ -4,10 +4,10 @@
 
 #include <algorithm>
 #include <array>
+#include <concepts>
 #include <cstdint>
 #include <initializer_list>
 #include <string_view>
-#include <type_traits>
 
 namespace kvfold {
 
@@ -63,10 +63,9 @@ struct BasicTensor {
     return tensor;
   }
 
-  // NOLINTNEXTLINE(google-explicit-constructor): like T* to const T*.
-  constexpr operator BasicTensor<const void>() const
-    requires(!std::is_const_v<Void>)
-  {
+  // A Tensor converts to a ConstTensor, as T* does to const T*.
+  template <std::same_as<const void> Const>
+  constexpr operator BasicTensor<Const>() const {  // NOLINT(google-explicit-constructor)
     return {data, dtype, device, rank, shape, strides};
   }
 };

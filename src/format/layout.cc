@@ -1,5 +1,6 @@
 #include "src/format/layout.h"
 
+#include <algorithm>
 #include <cmath>
 
 #include "src/format/codec_table.h"
@@ -11,6 +12,7 @@ Codebook MakeCodebook(const CodecRow& codec, int block_dim) {
   const int half = 1 << (codec.bits - 1);
   const double divisor = codec.family == Family::kMse ? std::sqrt(block_dim) : 1.0;
   Codebook book = {};
+  std::fill(book.thresholds.begin() + 2 * half - 1, book.thresholds.end(), INFINITY);
   for (int i = 0; i < half; ++i) {
     book.levels[half + i] = static_cast<float>(codec.levels[i] / divisor);
     book.levels[half - 1 - i] = -book.levels[half + i];

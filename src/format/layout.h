@@ -18,7 +18,8 @@ inline constexpr int kTurboLowPlaneBytes = kTurboBlockDim * 2 / 8;
 
 struct Codebook {
   std::array<float, 16> levels;      // Ascending; 2^bits are used.
-  std::array<float, 15> thresholds;  // A code is the number of these that are <= the element.
+  // A code is the number of these that are <= the element. Those past the last are infinite.
+  std::array<float, 16> thresholds;
 };
 
 // A vector is `blocks` blocks, each with its own f16 scale (none for float families). vLLM's codecs

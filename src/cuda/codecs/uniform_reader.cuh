@@ -1,0 +1,86 @@
+// The reader of minmax, q8_0 and q4_0. It gives each code less the middle one, because sums of
+// codes that are all positive would cancel against the minimum, and lose their precision.
+#ifndef SRC_CUDA_CODECS_UNIFORM_READER_CUH_
+#define SRC_CUDA_CODECS_UNIFORM_READER_CUH_
+
+#include <cstdint>
+
+#include "src/cuda/codecs/source.cuh"
+#include "src/format/layout.h"
+
+namespace kvfold::cuda {
+
+constexpr int MiddleCode(int bits) { return 1 << (bits - 1); }
+
+template <Family kFamily, int kBits>
+struct UniformReader {
+  static constexpr bool kIsBlock = kFamily == Family::kBlockInt;
+  // q4_0's consecutive codes are a byte apart: a block's first half is in the low nibbles.
+  static constexpr int kStride = kIsBlock ? 8 : kBits;
+
+  template <int kCount>
+  using Codes = Run<kCount * kStride / 8>;
+
+  // oracle[q4-0-read]
+  template <int kCount>
+  static KVFOLD_DEVICE Codes<kCount> Load(const Source& /*source*/, uint32_t vector, int chunk,
+                                          int first) {
+    constexpr int kBytes = kCount * kStride / 8;
+    if constexpr (kIsBlock) {
+      constexpr int kCodeBytes = kIntBlockDim * kBits / 8;
+      const uint32_t codes = vector + chunk * (kBlockHeaderBytes + kCodeBytes) + kBlockHeaderBytes;
+      const auto index = static_cast<uint32_t>(first);
+      return LoadRun<kBytes>(codes + index % kCodeBytes, static_cast<int>(index / kCodeBytes * 4));
+    } else {
+      return LoadRun<kBytes>(vector + (chunk * kTurboBlockDim + first) / 8 * kBits);
+    }
+  }
+
+  template <int kCount>
+  static KVFOLD_DEVICE void Along(const Source& /*source*/, const Codes<kCount>& codes,
+                                  uint32_t (&pairs)[kCount / 2]) {
+    static_assert(kStride == 8, "no key codec packs uniform codes closer");
+#pragma unroll
+    for (int i = 0; i < kCount / 2; ++i) {
+      pairs[i] = Centred(__byte_perm(codes.words[i / 2], 0, i % 2 == 0 ? 0x4140 : 0x4342), 0);
+    }
+  }
+
+  // oracle[minmax-read]
+  template <int kCount>
+  static KVFOLD_DEVICE void Across(const Source& /*source*/, const Codes<kCount>& a,
+                                   const Codes<kCount>& b, uint32_t (&pairs)[kCount]) {
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      pairs[i] = Centred(Windows(a.words, b.words, i * kStride / 8), i * kStride % 8);
+    }
+  }
+
+ private:
+  // The 16 bits from a byte on, of a and above them of b.
+  template <int kWords>
+  static KVFOLD_DEVICE uint32_t Windows(const uint32_t (&a)[kWords], const uint32_t (&b)[kWords],
+                                        int byte) {
+    const int word = byte / 4;
+    if (byte % 4 < 3) return __byte_perm(a[word], b[word], 0x5410 + 0x1111 * (byte % 4));
+    if (8 % kStride == 0) return __byte_perm(a[word], b[word], 0x7733);
+    const int next = min(word + 1, kWords - 1);
+    return __byte_perm(__funnelshift_r(a[word], a[next], 24), __funnelshift_r(b[word], b[next], 24),
+                       0x5410);
+  }
+
+  // An f16 from 1024 to 2048 counts its mantissa in ones, so a code needs no shift to become one.
+  static KVFOLD_DEVICE uint32_t Centred(uint32_t windows, int position) {
+    constexpr uint32_t kBothHalves = 0x10001;
+    constexpr uint32_t kTwosComplement = kBits == 8 ? 0x80 : 0;
+    const uint32_t offset_code = MaskAndFlip(windows, (((1U << kBits) - 1) << position) * kBothHalves,
+                                             (0x6400 | kTwosComplement) * kBothHalves);
+    const float unit = 1.0F / static_cast<float>(1 << position);
+    return BitCast<uint32_t>(__hfma2(BitCast<__half2>(offset_code), __float2half2_rn(unit),
+                                     __float2half2_rn(-1024 * unit - MiddleCode(kBits))));
+  }
+};
+
+}  // namespace kvfold::cuda
+
+#endif  // SRC_CUDA_CODECS_UNIFORM_READER_CUH_

@@ -1,0 +1,233 @@
+// Attention for sequences with few queries: each slot is read once for all the query heads of its KV
+// head, and goes from packed bytes to tensor cores. params.h describes how the work is shared.
+#include <array>
+#include <cstdint>
+#include <utility>
+
+#include "src/cuda/codecs/readers.cuh"
+#include "src/cuda/codecs/tile_ring.cuh"
+#include "src/cuda/decode/accumulator.cuh"
+#include "src/cuda/decode/columns.cuh"
+#include "src/cuda/decode/keys.cuh"
+#include "src/cuda/decode/params.h"
+#include "src/cuda/decode/schedule.cuh"
+#include "src/cuda/decode/variants.h"
+#include "src/cuda/device/health.cuh"
+#include "src/cuda/softmax/logits.cuh"
+#include "src/cuda/softmax/state.cuh"
+
+namespace kvfold::cuda {
+namespace {
+
+// One warp's part in its team.
+template <int kDim, int kColumnTiles, int kKey, int kValue>
+class TeamMember {
+ public:
+  static constexpr int kColumns = kColumnTiles * kTileColumns;
+
+  KVFOLD_DEVICE TeamMember(const DecodeParams& params, uint32_t shared)
+      : params_(params),
+        call_(params.call),
+        shared_(shared),
+        warp_(Warp()),
+        local_team_(params.by_team_warps.Divide(warp_)),
+        member_(warp_ - local_team_ * params.team_warps),
+        team_(static_cast<int>(blockIdx.x) * params.teams_per_block + local_team_),
+        range_(params.by_kv_heads.Divide(team_)),
+        head_(team_ - range_ * call_.cache.kv_heads),
+        keys_(call_.cache.key.layout, params.tiles.key, shared),
+        values_(call_.cache.value.layout, params.tiles.value, shared),
+        queries_(shared + params.queries_offset + local_team_ * params.query_bytes),
+        ring_(call_.cache, params.tiles, params.stages, RingOf(warp_),
+              shared + params.barriers_offset + warp_ * params.stages * Barrier::kBytes) {}
+
+  KVFOLD_DEVICE void Run() {
+    if (range_ >= params_.ranges) return;
+    const bool is_scribe = member_ == 0 && Lane() == 0;
+    if (is_scribe) params_.split_items[team_].later_ranges = 0;
+    for (Schedule<kColumns> schedule(params_, range_); !schedule.Done();) {
+      const Segment segment = schedule.Next();
+      if (is_scribe && segment.first_range < range_) {
+        params_.split_items[team_] = {segment.columns, segment.first_range,
+                                      segment.last_range - segment.first_range};
+      }
+      Attend(segment);
+      SyncTeam();
+      Finish(segment);
+      if (!schedule.Done()) SyncTeam();
+    }
+  }
+
+ private:
+  using Sums = Accumulator<kDim, kColumnTiles>;
+
+  KVFOLD_DEVICE uint32_t RingOf(int warp) const {
+    return shared_ + params_.rings_offset + warp * params_.ring_bytes;
+  }
+
+  KVFOLD_DEVICE void SyncTeam() const {
+    if (params_.team_warps == 1) {
+      __syncwarp();
+    } else {
+      SyncWarps(1 + local_team_, params_.team_warps);
+    }
+  }
+
+  // Leaves this warp's partial result in its ring.
+  KVFOLD_DEVICE void Attend(const Segment& segment) {
+    const Sequence& sequence = segment.sequence;
+    const TileWalk walk = {.pages = call_.page_table + segment.index * call_.page_table_stride,
+                           .head = head_,
+                           .keys = sequence.keys,
+                           .first = segment.first_token + member_ * kTileTokens,
+                           .step = params_.team_warps * kTileTokens,
+                           .end = segment.end_token};
+    ring_.Start(walk);
+    queries_.Write(params_, segment.columns, head_, keys_.source(), member_);
+    SyncTeam();
+
+    // Every query sees these keys, so tiles within them need no mask.
+    const KeyRange common =
+        call_.VisibleKeys(sequence.length - 1, sequence.FirstPosition(), sequence.keys.end);
+    Sums sums;
+    TileRows rows = {};
+    int rows_are_stale = 1;
+#pragma unroll 1
+    for (int token = walk.first; token < walk.end; token += walk.step) {
+      const uint32_t stage = ring_.Acquire();
+      const bool at_edge = token < common.begin || token + kTileTokens > common.end;
+      const bool careful = at_edge || rows_are_stale;
+      if (careful) [[unlikely]] {
+        rows = ring_.Locate(stage, walk.keys.begin - token, walk.keys.end - 1 - token);
+        rows_are_stale = at_edge || params_.tiles.rows_wander;
+      }
+      AttendTile(segment, token, stage, rows, careful, sums);
+      ring_.Release(walk);
+    }
+
+    const uint32_t faults = (ring_.MetBadPage() ? Health::kBadPage : 0) | ScaleFaults(call_.cache, head_);
+    if (Lane() == 0) ReportFaults(params_.health, faults);
+    sums.Write(RingOf(warp_), segment.columns.count, values_.source().family,
+               (faults | sequence.faults) != 0);
+    FenceAsync();
+  }
+
+  KVFOLD_DEVICE void AttendTile(const Segment& segment, int token, uint32_t stage,
+                                const TileRows& rows, bool masked, Sums& sums) const {
+    const uint32_t keys[2] = {stage + rows.keys[0], stage + rows.keys[1]};
+    const uint32_t scaled[2] = {stage + rows.scales[0], stage + rows.scales[1]};
+    const uint32_t values[4] = {stage + rows.values[0], stage + rows.values[1],
+                                stage + rows.values[2], stage + rows.values[3]};
+    typename Sums::PerKey logits;
+    keys_.With([&](auto reader) { DotKeys<decltype(reader)>(keys_.source(), keys, queries_, logits); });
+    const ValueScales scales = ReadValueScales(values_.source(), scaled);
+#pragma unroll
+    for (int i = 0; i < 4 * kColumnTiles; ++i) {
+      // Unfused, so that a huge logit equals the reference that is made from it.
+      const float2 factors = queries_.Factors(i / 4);
+      logits[i / 4][i % 4] = __fmul_rn(logits[i / 4][i % 4], i % 2 == 0 ? factors.x : factors.y);
+    }
+    if (masked || call_.softcap > 0 || call_.alibi != nullptr) [[unlikely]] {
+      ApplyOptions(segment, token, masked, logits);
+    }
+    sums.Weigh(logits, scales, values_.source().family == Family::kMinmax);
+    values_.With([&](auto reader) {
+      sums.template AddValues<decltype(reader)>(values_.source(), values, scaled, scales, logits);
+    });
+  }
+
+  // oracle[attend-score-order]
+  KVFOLD_DEVICE void ApplyOptions(const Segment& segment, int token, bool masked,
+                                  typename Sums::PerKey& logits) const {
+    if (call_.softcap > 0) {
+#pragma unroll
+      for (int i = 0; i < 4 * kColumnTiles; ++i) logits[i / 4][i % 4] = Softcap(call_, logits[i / 4][i % 4]);
+    }
+    if (!masked && call_.alibi == nullptr) return;
+#pragma unroll
+    for (int i = 0; i < 2 * kColumnTiles; ++i) {
+      const ColumnOwner owner =
+          OwnerOf(params_, segment.columns, head_, i / 2 * kTileColumns + 2 * LaneInRow() + i % 2);
+      const int query = segment.sequence.FirstPosition() + owner.query;
+      const float slope = call_.alibi == nullptr ? 0 : AlibiSlope(call_, owner.query_head);
+#pragma unroll
+      for (int row = 0; row < 2; ++row) {
+        const int key = token + LaneRow() + 8 * row;
+        float& logit = logits[i / 2][2 * row + i % 2];
+        logit = Mask(call_, Alibi(logit, slope, key, query), key, query, segment.sequence.keys);
+      }
+    }
+  }
+
+  // Sums the team's partial results, into the output if they make up the whole item.
+  KVFOLD_DEVICE void Finish(const Segment& segment) const {
+    constexpr int kSpans = (kDim + kSpanDim - 1) / kSpanDim;
+#pragma unroll 1
+    for (int i = member_; i < segment.columns.count * kSpans; i += params_.team_warps) {
+      const int column = i / kSpans;
+      const int span = i % kSpans;
+      const auto row_of_member = [&](int member) {
+        return &Shared<float>(RingOf(warp_ - member_ + member)) + PartialFloats(column, kDim);
+      };
+      const SoftmaxState state = Gather<4>(row_of_member, 0, 1, params_.team_warps, kDim, span);
+      if (segment.first_range == segment.last_range) {
+        const ColumnOwner owner = OwnerOf(params_, segment.columns, head_, column);
+        WriteOutput(call_, state, owner.token, head_, owner.query_head, span);
+      } else {
+        float* partial = params_.PartialOf(head_, range_, segment.first_range == range_);
+        state.Write(partial + PartialFloats(column, kDim), kDim, span);
+      }
+    }
+  }
+
+  const DecodeParams& params_;
+  const AttendCall& call_;
+  uint32_t shared_;
+  int warp_;
+  int local_team_;
+  int member_;
+  int team_;
+  int range_;
+  int head_;
+  SideReader<Sides::kKeys, kKey, kDim> keys_;
+  SideReader<Sides::kValues, kValue, kDim> values_;
+  TeamQueries<kDim, kColumnTiles> queries_;
+  TileRing ring_;
+};
+
+template <int kDim, int kColumnTiles, int kKey, int kValue, int kWarps>
+__global__ __launch_bounds__(kWarps* kLanes, 1) void DecodeKernel(
+    const __grid_constant__ DecodeParams params) {
+  extern __shared__ uint4 shared_memory[];  // NOLINT(bugprone-dynamic-static-initializers)
+  const uint32_t shared = SharedAddress(shared_memory);
+  const Cache& cache = params.call.cache;
+  FillPairTable(shared, cache.key.layout);
+  if (cache.value.codec != cache.key.codec) {
+    FillPairTable(shared + params.tiles.value.table_offset, cache.value.layout);
+  }
+  TeamMember<kDim, kColumnTiles, kKey, kValue> member(params, shared);
+  __syncthreads();
+  AwaitPreviousKernel();
+  member.Run();
+}
+
+template <size_t kIndex>
+Kernel<DecodeParams> KernelAt() {
+  constexpr Variant kVariant = kVariants[kIndex];
+  return KernelOf<DecodeParams, DecodeKernel<kVariant.dim, kVariant.column_tiles, kVariant.key,
+                                             kVariant.value, kVariant.MaxWarps()>>();
+}
+
+template <size_t... kIndex>
+Kernel<DecodeParams> KernelOfVariant(int variant, std::index_sequence<kIndex...> /*all*/) {
+  constexpr std::array kGetters = {&KernelAt<kIndex>...};
+  return kGetters[variant]();
+}
+
+}  // namespace
+
+Kernel<DecodeParams> GetDecodeKernel(int variant) {
+  return KernelOfVariant(variant, std::make_index_sequence<kVariants.size()>());
+}
+
+}  // namespace kvfold::cuda

@@ -1,0 +1,174 @@
+// The dot products of a tile's 16 keys with a team's queries.
+#ifndef SRC_CUDA_DECODE_KEYS_CUH_
+#define SRC_CUDA_DECODE_KEYS_CUH_
+
+#include <cstdint>
+
+#include "src/cuda/codecs/readers.cuh"
+#include "src/cuda/decode/columns.cuh"
+#include "src/cuda/decode/params.h"
+#include "src/cuda/decode/variants.h"
+#include "src/cuda/device/async.cuh"
+#include "src/cuda/softmax/query.cuh"
+
+namespace kvfold::cuda {
+
+// A team's queries in shared memory, in the order that MMAs take them. Lane 4g + t reads the t-th
+// quarter of each chunk of column g, in octets of 8 elements.
+template <int kDim, int kColumnTiles>
+class TeamQueries {
+ public:
+  static constexpr int kColumns = kColumnTiles * kTileColumns;
+
+  explicit KVFOLD_DEVICE TeamQueries(uint32_t address) : address_(address) {}
+
+  // Each warp of the team writes its share of the columns.
+  KVFOLD_DEVICE void Write(const DecodeParams& params, const Columns& columns, int kv_head,
+                           const Source& keys, int member) const {
+    const AttendCall& call = params.call;
+    const ColumnOwner ahead = OwnerOf(params, columns, kv_head, Lane() / 2);
+    Prefetch(call.queries.Row(ahead.token, ahead.query_head) +
+             Lane() % 2 * (call.cache.head_dim * 2 - 2));
+#pragma unroll 1
+    for (int column = member; column < kColumns; column += params.team_warps) {
+      const ColumnOwner owner = OwnerOf(params, columns, kv_head, column);
+      Query<kSpans> query = {};
+      if (column < columns.count) query = ReadQuery<kSpans>(call, owner.token, kv_head, owner.query_head);
+      WriteColumn(query, column, keys);
+    }
+  }
+
+  KVFOLD_DEVICE float2 Factors(int column_tile) const {
+    return Shared<float2>(address_ + 4 * (column_tile * kTileColumns + 2 * LaneInRow()));
+  }
+
+  // The second plane holds what rounding to bf16 left over.
+  KVFOLD_DEVICE uint4 Octet(int plane, int column_tile, int octet) const {
+    return Shared<uint4>(OctetAddress(plane, column_tile, octet, Lane()));
+  }
+
+ private:
+  static constexpr int kSpans = (kDim + kSpanDim - 1) / kSpanDim;
+
+  KVFOLD_DEVICE uint32_t OctetAddress(int plane, int column_tile, int octet, int lane) const {
+    return address_ + 4 * kColumns + plane * QueryPlaneBytes(kColumns, kDim) +
+           ((column_tile * kDim / 32 + octet) * kLanes + lane) * 16;
+  }
+
+  KVFOLD_DEVICE void WriteColumn(const Query<kSpans>& query, int column, const Source& keys) const {
+    const int chunk_dim = ChunkDim(keys.family, kDim);
+    if (Lane() == 0) {
+      // The reader repeats a short mse vector to fill a chunk, which lengthens it.
+      const bool repeats = keys.family == Family::kMse && keys.coded_dim < chunk_dim;
+      Shared<float>(address_ + 4 * column) =
+          query.factor * (repeats ? InverseSqrt(__fdividef(keys.coded_dim, chunk_dim)) : 1.0F);
+    }
+    const int quarter_shift = __ffs(chunk_dim / 4) - 1;
+#pragma unroll
+    for (int span = 0; span < kSpans; ++span) {
+      const int dim = DimInSpan(span, 0);
+      if (dim >= kDim) break;
+      const int octet = (dim & -chunk_dim) / 32 + (dim & (chunk_dim / 4 - 1)) / 8;
+      const int lane = column % kTileColumns * 4 + (dim >> quarter_shift) % 4;
+      const auto write = [&](int plane, uint32_t low, uint32_t high) {
+        Shared<uint2>(OctetAddress(plane, column / kTileColumns, octet, lane) + dim % 8 * 2) = {low, high};
+      };
+      const float(&x)[4] = query.x[span];
+      if (keys.family == Family::kBf16) {
+        const uint32_t low = PackPair<Operand::kBf16>(x[0], x[1]);
+        const uint32_t high = PackPair<Operand::kBf16>(x[2], x[3]);
+        write(0, low, high);
+        write(1, Bf16Remainder(x[0], x[1], low), Bf16Remainder(x[2], x[3], high));
+      } else {
+        write(0, PackPair(x[0], x[1]), PackPair(x[2], x[3]));
+      }
+    }
+  }
+
+  uint32_t address_;
+};
+
+// Lane 4g + t gets columns 2t and 2t + 1 for key g, then for key g + 8. Keys are never dequantized:
+// their scales multiply the products.
+template <typename KeyReader, int kDim, int kColumnTiles>
+KVFOLD_DEVICE void DotKeys(const Source& source, const uint32_t (&vectors)[2],
+                           const TeamQueries<kDim, kColumnTiles>& queries,
+                           float (&dots)[kColumnTiles][4]) {
+  constexpr Family kFamily = KeyReader::kFamily;
+  constexpr Operand kOperand = KeyReader::kOperand;
+  constexpr int kChunk = ChunkDim(kFamily, kDim);
+  constexpr int kCount = kChunk / 4;
+  constexpr int kUnroll = kTurboBlockDim / kChunk;
+  const int first = LaneInRow() * kCount;
+
+  // The squared lengths of mse's level vectors are the diagonal of keys times keys.
+  float squares[2][4] = {};
+#pragma unroll
+  for (int i = 0; i < 4 * kColumnTiles; ++i) dots[i / 4][i % 4] = 0;
+
+#pragma unroll kUnroll
+  for (int chunk = 0; chunk < kDim / kChunk; ++chunk) {
+    if (chunk > 0 && chunk * kChunk >= source.coded_dim) break;
+    uint32_t keys[2][kCount / 2];
+#pragma unroll
+    for (int row = 0; row < 2; ++row) {
+      auto codes = KeyReader::template Load<kCount>(source, vectors[row], chunk, first);
+      if constexpr (IsFloat(kFamily)) {
+        if ((chunk + 1) * kChunk > source.coded_dim) {
+          KeyReader::template KeepFirst<kCount>(codes, source.coded_dim - chunk * kChunk - first);
+        }
+      }
+      KeyReader::template Along<kCount>(source, codes, keys[row]);
+    }
+
+    constexpr bool kScaledByChunk = kFamily == Family::kBlockInt || kFamily == Family::kTurbo;
+    float chunk_dots[kColumnTiles][4] = {};
+    auto& sums = kScaledByChunk ? chunk_dots : dots;
+#pragma unroll
+    for (int octet = 0; octet < kCount / 8; ++octet) {
+      const uint32_t* upper = keys[0] + 4 * octet;
+      const uint32_t* lower = keys[1] + 4 * octet;
+      const uint32_t a[2][4] = {{upper[0], lower[0], upper[1], lower[1]},
+                                {upper[2], lower[2], upper[3], lower[3]}};
+#pragma unroll
+      for (int tile = 0; tile < kColumnTiles; ++tile) {
+#pragma unroll
+        for (int plane = 0; plane < (kOperand == Operand::kBf16 ? 2 : 1); ++plane) {
+          const uint4 b = queries.Octet(plane, tile, chunk * kCount / 8 + octet);
+          Mma<kOperand>(sums[tile], a[0], b.x, b.y);
+          Mma<kOperand>(sums[tile], a[1], b.z, b.w);
+        }
+      }
+      if constexpr (kFamily == Family::kMse) {
+#pragma unroll
+        for (int i = 0; i < 4; ++i) {
+          HalfMma(squares[0], upper[i], lower[i], upper[i]);
+          HalfMma(squares[1], upper[i], lower[i], lower[i]);
+        }
+      }
+    }
+    if constexpr (kScaledByChunk) {
+      const float scales[2] = {source.Scale(vectors[0], chunk), source.Scale(vectors[1], chunk)};
+#pragma unroll
+      for (int i = 0; i < 4 * kColumnTiles; ++i) {
+        dots[i / 4][i % 4] += chunk_dots[i / 4][i % 4] * scales[i % 4 / 2];
+      }
+    }
+  }
+
+  if constexpr (kFamily == Family::kMse) {  // oracle[mse-read]
+    const int g = LaneRow();
+#pragma unroll
+    for (int row = 0; row < 2; ++row) {
+      const float diagonal = g % 2 == 0 ? squares[row][2 * row] : squares[row][2 * row + 1];
+      const float gain = source.Scale(vectors[row], 0) *
+                         InverseSqrt(__shfl_sync(kAllLanes, diagonal, 4 * g + g / 2));
+#pragma unroll
+      for (int i = 0; i < 2 * kColumnTiles; ++i) dots[i / 2][2 * row + i % 2] *= gain;
+    }
+  }
+}
+
+}  // namespace kvfold::cuda
+
+#endif  // SRC_CUDA_DECODE_KEYS_CUH_

@@ -1,0 +1,33 @@
+// Chooses a decode kernel and its launch from shapes alone, so that a captured graph stays right
+// whatever the lengths become.
+#ifndef SRC_CUDA_DECODE_PLAN_H_
+#define SRC_CUDA_DECODE_PLAN_H_
+
+#include <cstddef>
+#include <cstdint>
+#include <string>
+
+#include "src/core/calls.h"
+#include "src/cuda/decode/params.h"
+#include "src/cuda/runtime/gpu.h"
+
+namespace kvfold::cuda {
+
+struct DecodePlan {
+  int variant;
+  int blocks;
+  int warps;
+  int shared_bytes;
+  DecodeParams params;  // Without the workspace and the health.
+
+  int Teams() const { return params.ranges * params.call.cache.kv_heads; }
+  int64_t WorkspaceBytes() const;
+  void UseWorkspace(std::byte* workspace);
+  std::string Name() const;
+};
+
+DecodePlan PlanDecode(const AttendCall& call, int max_queries, const Gpu& gpu);
+
+}  // namespace kvfold::cuda
+
+#endif  // SRC_CUDA_DECODE_PLAN_H_

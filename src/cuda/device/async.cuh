@@ -1,0 +1,91 @@
+// Copies and launches that overlap other work. What needs sm_90 does nothing before it; the host
+// never asks for it there.
+#ifndef SRC_CUDA_DEVICE_ASYNC_CUH_
+#define SRC_CUDA_DEVICE_ASYNC_CUH_
+
+#include <cstdint>
+
+#include "src/cuda/device/math.cuh"
+
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 900
+#define KVFOLD_FROM_SM90(...) __VA_ARGS__
+#else
+#define KVFOLD_FROM_SM90(...)
+#endif
+
+namespace kvfold::cuda {
+
+// Copies the first `bytes` of a 16-byte piece, past L1, and zeroes the rest.
+KVFOLD_DEVICE void CopyPiece(uint32_t destination, const void* source, int bytes = 16) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(destination), "l"(source),
+               "r"(bytes)
+               : "memory");
+}
+
+// An mbarrier in shared memory. libcu++'s would hide its phase, which rings track themselves.
+struct Barrier {
+  static constexpr int kBytes = 8;
+  uint32_t address;
+
+  KVFOLD_DEVICE void Init(int arrivals) const {
+    asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(address), "r"(arrivals) : "memory");
+  }
+
+  // Arrives once this thread's CopyPiece calls have landed.
+  KVFOLD_DEVICE void ArriveAfterPieces() const {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(address) : "memory");
+  }
+
+  // Arrives, and holds the phase open until bulk copies have brought this many bytes.
+  KVFOLD_DEVICE void ArriveExpecting([[maybe_unused]] int bytes) const {
+    KVFOLD_FROM_SM90(asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(address),
+                                  "r"(bytes) : "memory");)
+  }
+
+  KVFOLD_DEVICE void Wait(uint32_t parity) const {
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 900
+#define KVFOLD_POLL "try_wait"
+#else
+#define KVFOLD_POLL "test_wait"
+#endif
+    asm volatile("{ .reg .pred done; poll: mbarrier." KVFOLD_POLL
+                 ".parity.shared.b64 done, [%0], %1; @!done bra poll; }" ::"r"(address),
+                 "r"(parity)
+                 : "memory");
+#undef KVFOLD_POLL
+  }
+};
+
+// Addresses and size are multiples of 16.
+KVFOLD_DEVICE void CopyBulk([[maybe_unused]] uint32_t destination,
+                            [[maybe_unused]] const void* source, [[maybe_unused]] int bytes,
+                            [[maybe_unused]] Barrier barrier) {
+  KVFOLD_FROM_SM90(asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes "
+                                "[%0], [%1], %2, [%3];" ::"r"(destination),
+                                "l"(source), "r"(bytes), "r"(barrier.address) : "memory");)
+}
+
+// Orders this thread's writes to shared memory before later bulk copies and wgmma reads.
+KVFOLD_DEVICE void FenceAsync() {
+  KVFOLD_FROM_SM90(asm volatile("fence.proxy.async.shared::cta;" ::: "memory");)
+}
+
+KVFOLD_DEVICE void Prefetch(const void* address) {
+  asm volatile("prefetch.global.L1 [%0];" ::"l"(address));
+}
+
+// A kernel may be launched before its predecessor ends, and must call this before it touches global
+// memory. Its own successor may launch from then on.
+KVFOLD_DEVICE void AwaitPreviousKernel() {
+  KVFOLD_FROM_SM90(asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::
+                                    : "memory");)
+}
+
+// __syncthreads for some of a block's warps. Barrier 0 is the whole block's.
+KVFOLD_DEVICE void SyncWarps(int barrier, int warps) {
+  asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(warps * 32) : "memory");
+}
+
+}  // namespace kvfold::cuda
+
+#endif  // SRC_CUDA_DEVICE_ASYNC_CUH_

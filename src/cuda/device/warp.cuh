@@ -1,0 +1,52 @@
+// Work that the lanes of a warp share. Every lane must make each call.
+#ifndef SRC_CUDA_DEVICE_WARP_CUH_
+#define SRC_CUDA_DEVICE_WARP_CUH_
+
+#include <cstdint>
+#include <type_traits>
+#include <utility>
+
+#include "src/cuda/device/math.cuh"
+
+namespace kvfold::cuda {
+
+inline constexpr int kLanes = 32;
+inline constexpr uint32_t kAllLanes = 0xFFFFFFFFU;
+
+KVFOLD_DEVICE int Lane() { return static_cast<int>(threadIdx.x % kLanes); }
+
+// The shuffle tells the compiler that the result is the same in every lane.
+KVFOLD_DEVICE int Warp() {
+  return __shfl_sync(kAllLanes, static_cast<int>(threadIdx.x / kLanes), 0);
+}
+
+// The g and t of a lane in an MMA.
+KVFOLD_DEVICE int LaneRow() { return Lane() / 4; }
+KVFOLD_DEVICE int LaneInRow() { return Lane() % 4; }
+
+// Combines x over the lanes that differ only in the bits from `first` up to, but without, `end`.
+template <typename T, typename Combine>
+KVFOLD_DEVICE T Reduce(T x, int first, int end, Combine combine) {
+  for (int bit = first; bit < end; bit *= 2) x = combine(x, __shfl_xor_sync(kAllLanes, x, bit));
+  return x;
+}
+
+KVFOLD_DEVICE float Sum(float x, int first, int end) {
+  return Reduce(x, first, end, [](float a, float b) { return a + b; });
+}
+
+KVFOLD_DEVICE float Max(float x, int first, int end) {
+  return Reduce(x, first, end, [](float a, float b) { return fmaxf(a, b); });
+}
+
+// Calls body(i) for each i below kCount, with an i that is a constant expression.
+template <int kCount, typename Body>
+KVFOLD_DEVICE void Unrolled(Body body) {
+  [&]<int... kIndex>(std::integer_sequence<int, kIndex...>) {
+    (body(std::integral_constant<int, kIndex>()), ...);
+  }(std::make_integer_sequence<int, kCount>());
+}
+
+}  // namespace kvfold::cuda
+
+#endif  // SRC_CUDA_DEVICE_WARP_CUH_

@@ -1,0 +1,41 @@
+// What the options do to a logit. Kernels keep logits in base 2.
+#ifndef SRC_CUDA_SOFTMAX_LOGITS_CUH_
+#define SRC_CUDA_SOFTMAX_LOGITS_CUH_
+
+#include <cmath>
+
+#include "src/core/calls.h"
+#include "src/cuda/device/math.cuh"
+
+namespace kvfold::cuda {
+
+// Logits saturate here, so that their differences stay finite.
+inline constexpr float kLogitLimit = 0x1p100F;
+// The reference of a softmax that has seen nothing yet.
+inline constexpr float kNoLogit = -0x1p120F;
+
+// oracle[attend-softcap]
+KVFOLD_DEVICE float Softcap(const AttendCall& call, float logit) {
+  const float cap = fminf(call.softcap * kLog2E, kLogitLimit);
+  return cap * Tanh(__fdividef(logit, cap));
+}
+
+// oracle[attend-alibi]
+KVFOLD_DEVICE float AlibiSlope(const AttendCall& call, int query_head) {
+  return Saturate(call.alibi[query_head] * kLog2E, kLogitLimit);
+}
+
+KVFOLD_DEVICE float Alibi(float logit, float slope, int key, int query) {
+  return logit - slope * static_cast<float>(abs(key - query));
+}
+
+// oracle[attend-mask]
+KVFOLD_DEVICE float Mask(const AttendCall& call, float logit, int key, int query, KeyRange keys) {
+  const KeyRange visible = call.VisibleKeys(query, query, keys.end);
+  return key >= max(visible.begin, keys.begin) && key < visible.end ? Saturate(logit, kLogitLimit)
+                                                                    : -INFINITY;
+}
+
+}  // namespace kvfold::cuda
+
+#endif  // SRC_CUDA_SOFTMAX_LOGITS_CUH_

@@ -1,0 +1,57 @@
+// Brings a query into a key codec's basis and into the range of a 16-bit float.
+#ifndef SRC_CUDA_SOFTMAX_QUERY_CUH_
+#define SRC_CUDA_SOFTMAX_QUERY_CUH_
+
+#include <cstdint>
+
+#include "src/core/calls.h"
+#include "src/cuda/codecs/rotation.cuh"
+#include "src/cuda/softmax/logits.cuh"
+
+namespace kvfold::cuda {
+
+// A query as a warp holds it. A dot product with it, times `factor`, is a logit in base 2.
+template <int kSpans>
+struct Query {
+  float x[kSpans][4];
+  float factor;
+};
+
+template <int kSpans>
+KVFOLD_DEVICE Query<kSpans> ReadQuery(const AttendCall& call, int token, int kv_head,
+                                      int query_head) {
+  const Layout& keys = call.cache.key.layout;
+  const std::byte* row = call.queries.Row(token, query_head);
+  Query<kSpans> query;
+  float peak = 0;
+#pragma unroll
+  for (int i = 0; i < 4 * kSpans; ++i) {
+    const int dim = DimInSpan(i / 4, i % 4);
+    float& x = query.x[i / 4][i % 4];
+    x = dim < call.cache.head_dim ? ReadFloat(row, call.queries.dtype, dim) : 0;
+    peak = fmaxf(peak, fabsf(x));
+  }
+
+  // The peak becomes 16 to 64, which the widest rotation cannot take past f16. bf16 keys may be
+  // huge themselves, so against them it is small enough to keep the dot product finite.
+  const uint32_t exponent =
+      min(max(__reduce_max_sync(kAllLanes, __float_as_uint(peak)) >> 23, 1U), 253U);
+  const float normaliser = __uint_as_float((254 - exponent) << 23);
+  const float target = keys.family == Family::kBf16 ? 0x1p-12F : 16.0F;
+#pragma unroll
+  for (int i = 0; i < 4 * kSpans; ++i) {
+    float& x = query.x[i / 4][i % 4];
+    x = x * normaliser * target;
+  }
+  float factor = __fdividef(kLog2E, target) * call.scale * call.cache.key.Scale(kv_head);
+  if (IsRotated(keys.family)) {
+    RotateSpans(query.x, keys, Direction::kIntoCodec);
+    factor *= InverseSqrt(static_cast<float>(keys.block_dim));
+  }
+  query.factor = Saturate(factor * __uint_as_float(exponent << 23), 0x1p124F);
+  return query;
+}
+
+}  // namespace kvfold::cuda
+
+#endif  // SRC_CUDA_SOFTMAX_QUERY_CUH_

@@ -1,0 +1,40 @@
+#include "src/cuda/store/params.h"
+
+#include <algorithm>
+#include <bit>
+#include <cstdint>
+
+namespace kvfold::cuda {
+namespace {
+
+CellGrid MakeCellGrid(const Layout& layout) {
+  if (!IsRotated(layout.family)) return {};
+  const int thresholds = (1 << layout.bits) - 1;
+  CellGrid grid = {.gain = 0.5F / layout.codebook.thresholds[thresholds - 1],
+                   .cells_with_threshold = 0};
+  for (int i = 0; i < thresholds; ++i) {
+    grid.cells_with_threshold |= 1U << CellOf(layout.codebook.thresholds[i], grid.gain) % 32;
+  }
+  return grid;
+}
+
+bool IsAligned(const ConstRows& rows) {
+  return (reinterpret_cast<uintptr_t>(rows.data) | rows.token_stride | rows.head_stride) % 16 == 0;
+}
+
+}  // namespace
+
+StoreParams PlanStore(const StoreCall& call, Health* health) {
+  const Cache& cache = call.cache;
+  const unsigned dim = std::max(cache.key.layout.coded_dim, cache.value.layout.coded_dim);
+  return {.call = call,
+          .health = health,
+          .group_shift = std::countr_zero(std::bit_ceil(dim) / kStoreLaneDim),
+          .aligned = IsAligned(call.keys) && IsAligned(call.values),
+          .by_kv_heads = Divider(cache.kv_heads),
+          .by_page_size = Divider(cache.page_size),
+          .key_cells = MakeCellGrid(cache.key.layout),
+          .value_cells = MakeCellGrid(cache.value.layout)};
+}
+
+}  // namespace kvfold::cuda
