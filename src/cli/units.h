@@ -1,0 +1,36 @@
+// Numbers as people type and read them.
+#ifndef SRC_CLI_UNITS_H_
+#define SRC_CLI_UNITS_H_
+
+#include <cstdint>
+#include <string>
+#include <string_view>
+
+#include "absl/status/status.h"
+#include "absl/status/statusor.h"
+#include "absl/strings/str_cat.h"
+
+namespace kvfold::cli {
+
+template <typename... Parts>
+absl::Status Invalid(const Parts&... parts) {
+  return absl::InvalidArgumentError(absl::StrCat(parts...));
+}
+
+// The same error, after "<where>: ".
+absl::Status Within(std::string_view where, const absl::Status& status);
+
+// A count from 1 to `most`, such as 512, 8k (8192) or 1m. An error starts with `what`.
+absl::StatusOr<int> ParseCount(std::string_view what, std::string_view text, int most);
+std::string FormatCount(int64_t count);
+
+// An amount of memory with a unit, such as 24GiB or "1.5 GB".
+absl::StatusOr<int64_t> ParseBytes(std::string_view what, std::string_view text);
+std::string FormatBytes(double bytes);
+
+constexpr int64_t DivideUp(int64_t a, int64_t b) { return (a + b - 1) / b; }
+constexpr int64_t RoundUp(int64_t a, int64_t b) { return DivideUp(a, b) * b; }
+
+}  // namespace kvfold::cli
+
+#endif  // SRC_CLI_UNITS_H_
