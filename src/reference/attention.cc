@@ -22,7 +22,7 @@ double Logit(std::span<const double> query, const double* key, int distance,
   if (options.causal && distance < 0) return kHidden;
   if (options.window.has_value() && std::abs(distance) >= *options.window) return kHidden;
   double logit = options.scale.value_or(1 / std::sqrt(static_cast<double>(query.size()))) *
-                 std::inner_product(query.begin(), query.end(), key, 0.0);
+                 std::transform_reduce(query.begin(), query.end(), key, 0.0);
   if (options.softcap.has_value()) logit = *options.softcap * std::tanh(logit / *options.softcap);
   return logit - options.alibi_slope * std::abs(distance);
 }

@@ -1,6 +1,7 @@
 #include "tests/support/array.h"
 
 #include <algorithm>
+#include <cmath>
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
@@ -8,6 +9,7 @@
 #include <vector>
 
 #include "src/core/rows.h"
+#include "src/format/floats.h"
 #include "tests/support/harness.h"
 
 namespace kvfold::test {
@@ -43,6 +45,11 @@ int64_t CountWritten(std::span<const uint8_t> bytes) {
 }  // namespace
 
 bool IsPoison(std::span<const uint8_t> bytes) { return CountWritten(bytes) == 0; }
+
+bool IsWrittenNan(std::span<const float> row) {
+  return std::ranges::all_of(
+      row, [](float x) { return std::isnan(x) && BitCast<uint32_t>(x) >> 16 != 0xFFFF; });
+}
 
 Array::Array(DType dtype, const std::vector<int64_t>& shape, const Spacing& spacing)
     : tensor_(Arrange(dtype, shape, spacing)),

@@ -18,6 +18,8 @@ inline constexpr std::array kFloatTypes = {DType::kF16, DType::kBf16, DType::kF3
 inline constexpr uint8_t kPoison = 0xFF;
 
 bool IsPoison(std::span<const uint8_t> bytes);
+// Whether every element is a NaN other than poison.
+bool IsWrittenNan(std::span<const float> row);
 
 // How an array differs from a dense one, in elements.
 struct Spacing {

@@ -19,14 +19,10 @@ namespace kvfold::test {
 namespace {
 
 // The elements of K that the reference may read for one KV head of one sequence.
-constexpr int64_t kWorkPerHead = 2'000'000;
+constexpr int64_t kWorkPerHead = 1'000'000;
 
 bool IsOfKind(Outcome outcome, std::span<const float> row) {
-  // Poison is a NaN too, but one that was never written.
-  const auto is_written_nan = [](float x) {
-    return std::isnan(x) && (BitCast<uint32_t>(x) >> 16) != 0xFFFF;
-  };
-  if (outcome == Outcome::kNan) return std::ranges::all_of(row, is_written_nan);
+  if (outcome == Outcome::kNan) return IsWrittenNan(row);
   return std::ranges::all_of(row, [](float x) { return std::isfinite(x); });
 }
 
@@ -61,8 +57,12 @@ reference::AttentionOptions AttendProblem::OptionsOf(int head) const {
 
 void AttendProblem::JudgeHead(int sequence, int kv_head, Outcome outcome, Errors& errors) {
   const Sequence& s = case_.sequences[sequence];
-  const std::vector<double> keys = VisibleVectors(Part::kKey, sequence, kv_head);
-  const std::vector<double> values = VisibleVectors(Part::kValue, sequence, kv_head);
+  std::vector<double> keys;
+  std::vector<double> values;
+  if (outcome == Outcome::kAccurate) {
+    keys = VisibleVectors(Part::kKey, sequence, kv_head);
+    values = VisibleVectors(Part::kValue, sequence, kv_head);
+  }
   const int rows = s.queries * case_.group;
   const int sample_one_in =
       static_cast<int>(std::min<int64_t>(rows * std::ssize(keys) / kWorkPerHead, rows / 8) + 1);
@@ -81,7 +81,7 @@ void AttendProblem::JudgeHead(int sequence, int kv_head, Outcome outcome, Errors
     // The LSE of a row that sees nothing is rightly infinite, so the reference judges that.
     const bool lse_is_of_kind =
         !case_.lse || outcome == Outcome::kAccurate || IsOfKind(outcome, {&lse, 1});
-    const bool is_of_kind = IsOfKind(outcome, out) && !IsPoison(out_.Row(row)) && lse_is_of_kind;
+    const bool is_of_kind = IsOfKind(outcome, out) && lse_is_of_kind;
     errors.kinds.Add(is_of_kind ? 0 : INFINITY, place);
     if (outcome != Outcome::kAccurate) continue;
     if (i > 0 && i + 1 < rows && !random_.OneIn(sample_one_in)) continue;

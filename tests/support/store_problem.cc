@@ -172,10 +172,8 @@ absl::Status StoreProblem::CompareLoaded(uint64_t faults) {
     const std::vector<float> actual = loaded_.Get(part, token, head);
     std::vector<double> expected(actual.size());
     if (IsInCache(slots_[token])) cache_.Decode(part, slots_[token], head, expected);
-    const bool all_nan = std::ranges::all_of(actual, [](float x) { return std::isnan(x); });
-    worst.Add(slots_[token] < num_slots_ ? RelativeError(actual, expected)
-              : all_nan                  ? 0
-                                         : INFINITY,
+    const double unless_nan = IsWrittenNan(actual) ? 0 : INFINITY;
+    worst.Add(slots_[token] < num_slots_ ? RelativeError(actual, expected) : unless_nan,
               [&] { return Place(part, token, head); });
   });
   return worst.status();
