@@ -1,4 +1,4 @@
-// The small tensors around a call, kept alive together.
+// The tensors around a call, kept alive together.
 #ifndef SRC_CLI_ARENA_H_
 #define SRC_CLI_ARENA_H_
 
@@ -20,6 +20,8 @@ class Arena {
  public:
   explicit Arena(Rig& rig) : rig_(rig) {}
 
+  absl::StatusOr<Tensor> Keep(absl::StatusOr<Buffer> buffer, DType dtype,
+                              std::initializer_list<int64_t> shape);
   absl::StatusOr<Tensor> Zeros(DType dtype, std::initializer_list<int64_t> shape);
   absl::StatusOr<Tensor> Noise(std::initializer_list<int64_t> shape);
 
@@ -36,9 +38,6 @@ class Arena {
                                             Context& context);
 
  private:
-  absl::StatusOr<Tensor> Keep(absl::StatusOr<Buffer> buffer, DType dtype,
-                              std::initializer_list<int64_t> shape);
-
   Rig& rig_;
   std::vector<Buffer> buffers_;
 };

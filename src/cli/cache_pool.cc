@@ -1,10 +1,10 @@
 #include "src/cli/cache_pool.h"
 
 #include <algorithm>
-#include <numeric>
 
 #include "kvfold/store.h"
 #include "src/cli/noise.h"
+#include "src/cli/tensors.h"
 #include "src/cli/units.h"
 #include "src/core/status_macros.h"
 
@@ -70,7 +70,7 @@ absl::Status CachePool::FillWithNoise(Rig& rig) {
   const int64_t elements_per_token = int64_t{cache.num_kv_heads()} * cache.head_dim();
   const int64_t step = std::min(tokens, kElementsPerStore / elements_per_token);
   KVFOLD_ASSIGN_OR_RETURN(const Buffer noise, rig.AllocateNoise(2 * step * elements_per_token));
-  KVFOLD_ASSIGN_OR_RETURN(const Buffer slots, UploadConsecutiveSlots(rig, tokens));
+  KVFOLD_ASSIGN_OR_RETURN(const Buffer slots, rig.Upload(Consecutive<int64_t>(0, tokens)));
 
   const Tensor vectors = noise.As(DType::kBf16, {2 * step, cache.num_kv_heads(), cache.head_dim()});
   for (int64_t first = 0; first < tokens; first += step) {
@@ -92,19 +92,6 @@ std::vector<int32_t> ShuffledPages(int64_t pages) {
     std::swap(order[page], order[RandomBits(page) % (page + 1U)]);
   }
   return order;
-}
-
-absl::StatusOr<Buffer> UploadConsecutiveSlots(const Rig& rig, int64_t count) {
-  std::vector<int64_t> slots(count);
-  std::iota(slots.begin(), slots.end(), 0);
-  return rig.Upload(slots);
-}
-
-Tensor SliceRows(Tensor tensor, int64_t first, int64_t count) {
-  tensor.data =
-      static_cast<std::byte*>(tensor.data) + first * tensor.strides[0] * SizeOf(tensor.dtype);
-  tensor.shape[0] = count;
-  return tensor;
 }
 
 }  // namespace kvfold::cli

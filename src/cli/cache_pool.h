@@ -57,11 +57,6 @@ class CachePool {
 
 // 0 to pages - 1, in the same random order on every run.
 std::vector<int32_t> ShuffledPages(int64_t pages);
-// 0 to count - 1, as int64 on the rig's device.
-absl::StatusOr<Buffer> UploadConsecutiveSlots(const Rig& rig, int64_t count);
-
-// Rows [first, first + count) of a tensor.
-Tensor SliceRows(Tensor tensor, int64_t first, int64_t count);
 
 }  // namespace kvfold::cli
 

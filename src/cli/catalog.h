@@ -2,6 +2,7 @@
 #ifndef SRC_CLI_CATALOG_H_
 #define SRC_CLI_CATALOG_H_
 
+#include <cstdint>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -22,6 +23,9 @@ struct Heads {
   std::string Name() const;
   // Whether the library serves this shape.
   absl::Status Check() const;
+  int64_t BytesPerToken(Format format) const {
+    return int64_t{kv_heads} * format.SlotBytes(head_dim);
+  }
 };
 
 // A model's attention layers of one kind.

@@ -46,8 +46,7 @@ int64_t ContainerMemoryLimit() {
 
 class CpuRig final : public Rig {
  public:
-  explicit CpuRig(const Context& context)
-      : Rig(Device::Cpu(), context), pool_(context.threads) {}
+  explicit CpuRig(const Context& context) : Rig(Device::Cpu(), context), pool_(context.threads) {}
 
   absl::StatusOr<int64_t> FreeBytes() const override {
     KVFOLD_ASSIGN_OR_RETURN(const int64_t available, AvailableMemory());

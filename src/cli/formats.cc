@@ -26,7 +26,7 @@ absl::StatusOr<Model> ChooseModel(const FormatsOptions& options) {
 int64_t BytesPerToken(const Model& model, Format format) {
   int64_t bytes = 0;
   for (const LayerKind& kind : model.kinds) {
-    bytes += int64_t{kind.layers} * kind.heads.kv_heads * format.SlotBytes(kind.heads.head_dim);
+    bytes += kind.layers * kind.heads.BytesPerToken(format);
   }
   return bytes;
 }

@@ -3,6 +3,7 @@
 #include <filesystem>
 #include <optional>
 #include <string>
+#include <system_error>
 #include <vector>
 
 #include "CLI/CLI.hpp"
@@ -11,6 +12,7 @@
 #include "absl/strings/str_join.h"
 #include "src/cli/bench.h"
 #include "src/cli/catalog.h"
+#include "src/cli/eval.h"
 #include "src/cli/formats.h"
 #include "src/cli/report.h"
 
@@ -53,6 +55,34 @@ void AddDevice(CLI::App& command, DeviceOptions& options) {
 
 std::string ModelHelp() {
   return absl::StrCat(absl::StrJoin(ModelNames(), ", "), ". Default: ", kDefaultModel);
+}
+
+CLI::App* AddEval(CLI::App& app, EvalOptions& options) {
+  CLI::App& eval =
+      *app.add_subcommand("eval", "Measure each format's error on a model's activations");
+  eval.add_option("FILE", options.file,
+                  "A .safetensors file. Default: a built-in sample from a real model")
+      ->type_name("");
+  AddFormats(eval, options.formats);
+  eval.add_option("-q,--queries", options.queries,
+                  "Use the last N queries. Default: up to 256, fewer over a long context")
+      ->option_text("N");
+  eval.add_option("--prefix", options.hints.prefix,
+                  "Use the tensors whose names start with this, such as layers.12")
+      ->option_text("TEXT");
+  eval.add_option("--layout", options.hints.layout,
+                  "token-major or head-major: which axis comes first, if the shapes leave doubt")
+      ->check(CLI::IsMember({"token-major", "head-major"}))
+      ->option_text("LAYOUT");
+  AddDevice(eval, options.device);
+  eval.footer(
+      R"(FILE holds one layer's q, k and v (or query, key and value) after RoPE, in f16, bf16 or f32,
+as [tokens, heads, head_dim] or [1, heads, tokens, head_dim]. q may hold only the last tokens.
+
+Example:
+  python tools/capture_sample/capture_sample.py --model Qwen/Qwen3-8B mine.safetensors
+  kvfold eval mine.safetensors --format presets,f16/turbo3)");
+  return &eval;
 }
 
 void AddAttendOptions(CLI::App& bench, BenchOptions& options) {
@@ -147,16 +177,28 @@ CLI::App* AddFormatsCommand(CLI::App& app, FormatsOptions& options) {
   return &formats;
 }
 
+// `bazel run` starts a program in its runfiles, and says where the user was.
+void ReturnToUsersDirectory() {
+  // NOLINTNEXTLINE(concurrency-mt-unsafe): no other thread has started.
+  const char* const directory = std::getenv("BUILD_WORKING_DIRECTORY");
+  std::error_code error;
+  if (directory != nullptr) std::filesystem::current_path(directory, error);
+  if (error) Tell(absl::StrCat("cannot enter ", directory, ": ", error.message()));
+}
+
 int Run(int argc, char** argv) {
   CLI::App app("Attention straight from compressed KV caches.", "kvfold");
   app.require_subcommand(0, 1);
   app.get_formatter()->enable_footer_formatting(false);
+  EvalOptions eval_options;
   BenchOptions bench_options;
   FormatsOptions formats_options;
+  CLI::App* const eval = AddEval(app, eval_options);
   CLI::App* const bench = AddBench(app, bench_options);
   CLI::App* const formats = AddFormatsCommand(app, formats_options);
+  app.footer("Start with `kvfold eval`. Each command has its own --help.");
   bool json = false;
-  for (CLI::App* command : {bench, formats}) {
+  for (CLI::App* command : {eval, bench, formats}) {
     command->add_flag("--json", json, "Print one JSON object in place of the table");
   }
   try {
@@ -166,8 +208,10 @@ int Run(int argc, char** argv) {
     return app.exit(error) == 0 ? 0 : kUsageError;
   }
 
+  ReturnToUsersDirectory();
   Report report(json);
   absl::Status status;
+  if (eval->parsed()) status = RunEval(eval_options, report);
   if (bench->parsed()) status = RunBench(bench_options, report);
   if (formats->parsed()) status = RunFormats(formats_options, report);
   if (status.ok()) status = report.Finish();

@@ -8,6 +8,7 @@
 #include "kvfold/limits.h"
 #include "src/cli/arena.h"
 #include "src/cli/measure.h"
+#include "src/cli/tensors.h"
 #include "src/cli/units.h"
 #include "src/format/floats.h"
 

@@ -6,6 +6,7 @@
 #include "kvfold/store.h"
 #include "src/cli/arena.h"
 #include "src/cli/measure.h"
+#include "src/cli/tensors.h"
 #include "src/cli/units.h"
 
 namespace kvfold::cli {

@@ -11,11 +11,11 @@
 #include "absl/functional/function_ref.h"
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
-#include "absl/types/span.h"
 #include "kvfold/buffer.h"
 #include "kvfold/context.h"
 #include "kvfold/tensor.h"
 #include "src/cli/report.h"
+#include "src/cli/tensors.h"
 #include "src/core/status_macros.h"
 
 namespace kvfold::cli {
@@ -61,10 +61,9 @@ class Rig {
 
   template <typename T>
   absl::StatusOr<Buffer> Upload(const std::vector<T>& elements) const {
-    const auto* bytes = reinterpret_cast<const std::byte*>(elements.data());
     KVFOLD_ASSIGN_OR_RETURN(Buffer buffer,
                             Buffer::Allocate(device_, std::ssize(elements) * sizeof(T)));
-    KVFOLD_RETURN_IF_ERROR(buffer.CopyFromHost({bytes, elements.size() * sizeof(T)}));
+    KVFOLD_RETURN_IF_ERROR(buffer.CopyFromHost(BytesOf(elements)));
     return buffer;
   }
 
@@ -86,14 +85,6 @@ class Rig {
 
 std::unique_ptr<Rig> MakeCpuRig(Context context);
 absl::StatusOr<std::unique_ptr<Rig>> MakeCudaRig(Device device, Context context);
-
-template <typename T>
-absl::StatusOr<std::vector<T>> Download(const Buffer& buffer) {
-  std::vector<T> elements(buffer.size() / sizeof(T));
-  auto* bytes = reinterpret_cast<std::byte*>(elements.data());
-  KVFOLD_RETURN_IF_ERROR(buffer.CopyToHost({bytes, elements.size() * sizeof(T)}));
-  return elements;
-}
 
 }  // namespace kvfold::cli
 
