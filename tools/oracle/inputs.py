@@ -100,7 +100,6 @@ def attention_options(head_dim: int) -> dict[str, Tensors]:
     softcap = {"softcap": torch.tensor([1.5])}
     sinks = {"sinks": torch.linspace(-2, 3, _QUERY_HEADS)}
     alibi = {"alibi": 0.5 ** torch.arange(1, _QUERY_HEADS + 1)}
-    bidirectional = {"causal": _int32([0])}
     chunk = {
         "queries": _normal(3, 12, _QUERY_HEADS, head_dim).half(),
         "query_starts": _int32([0, 8, 12]),
@@ -114,8 +113,9 @@ def attention_options(head_dim: int) -> dict[str, Tensors]:
         "chunk": chunk,
         "chunk_window_softcap_alibi": chunk | window | softcap | alibi,
         "chunk_sinks": chunk | sinks,
-        "bidirectional": chunk | bidirectional,
-        "bidirectional_window": chunk | bidirectional | window,
+        # With a window too, upstream drops values that its own mask lets through.
+        # oracle[attend-window-values]: triton_unified_attention.py:564-578
+        "bidirectional": chunk | {"causal": _int32([0])},
     }
 
 
