@@ -144,3 +144,44 @@ def test_results_of_unknown_sources_are_refused(root, capsys):
 def test_failed_audit_is_no_receipt():
     with pytest.raises(ValueError, match="failed its audit"):
         read_audit('{"passed": false, "architectures": {}}')
+
+
+BAZEL = """\
+#!/bin/sh
+case "$*" in
+  query*) printf '%s\\n' //:kernel.cu //src/cpu:a.cc //src/cuda:b.cu @absl//:status.h ;;
+  info*) echo "$PWD/logs" ;;
+  *fat_audit*) echo '{"passed": true, "architectures": {"sm_80": {"kernels": [{}]}}}' ;;
+  *gpu_bundle*) mkdir -p dist/gpu ;;
+esac
+"""
+
+
+@pytest.fixture
+def workspace(root):
+    files = {"tools/bazel": BAZEL, "src/cpu/a.cc": "int a;", "src/cuda/b.cu": "int b;"}
+    for suite in ("backend", "parity"):
+        files[f"logs/tests/{suite}/cpu_test/test.xml"] = f"<testsuites>{PASSING}</testsuites>"
+    for name, text in files.items():
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).write_text(text)
+    (root / "tools/bazel").chmod(0o755)
+    return root
+
+
+def test_one_command_refreshes_and_each_back_end_hashes_its_own_sources(workspace):
+    assert main([]) == 0
+    assert {receipt.target: receipt.sources.files for receipt in read_receipts(workspace)} == {
+        "//tests/backend:cpu_test": ["kernel.cu", "src/cpu/a.cc"],
+        "//tests/parity:cpu_test": ["kernel.cu", "src/cpu/a.cc"],
+        "//src/cuda": ["kernel.cu", "src/cuda/b.cu"],
+    }
+    assert "| sm_80 | compiled | none |" in matrix(workspace, "architecture")
+
+
+def test_bundle_carries_the_hash_of_its_sources(workspace):
+    assert main(["bundle"]) == 0
+    (workspace / "dist/gpu/results/sources.json").replace(workspace / "results/sources.json")
+    (workspace / "src/cuda/b.cu").write_text("int c;")
+    assert import_run(workspace) == 0
+    assert "| sm_90 | none | stale |" in matrix(workspace, "architecture")
