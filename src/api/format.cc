@@ -70,7 +70,7 @@ bool Codec::takes_scale() const { return IsFp8(kCodecTable[index_].family); }
 int Codec::Bytes(int head_dim) const { return MakeGeometry(kCodecTable[index_], head_dim).bytes; }
 
 absl::StatusOr<Format> Format::Parse(std::string_view name) {
-  // oracle[fp8-kv-dtype]
+  // oracle[fp8-kv-dtype]: dtype_fp8.cuh:15-19
   if (name == "auto") return FormatError("\"auto\" does not say what the cache's bytes are");
   for (const PresetRow& preset : kPresetTable) {
     if (preset.name == name) return ParsePair(preset.key, preset.value);
@@ -114,7 +114,7 @@ std::string Format::Name() const {
 
 std::string Format::PairName() const { return absl::StrCat(key_.name(), "/", value_.name()); }
 
-// oracle[slot-layout]
+// oracle[slot-layout]: config.py:158-174
 int Format::SlotBytes(int head_dim) const {
   const int bytes = key_.Bytes(head_dim) + value_.Bytes(head_dim);
   return bytes + bytes % 2;

@@ -28,7 +28,7 @@ struct Side {
   constexpr uint8_t* Vector(int64_t page, int head, int64_t token) const {
     return data + page * page_stride + head * head_stride + token * token_stride;
   }
-  // oracle[fp8-scales]
+  // oracle[fp8-scales]: cache_kernels.cu:381-386
   constexpr float Scale(int head) const {
     return scales == nullptr ? 1.0F : scales[head * scale_stride];
   }

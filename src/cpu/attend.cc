@@ -132,7 +132,7 @@ class TaskRunner {
   }
 
   // Merges the other parts into the first, always in the same order, and writes the rows.
-  // oracle[attend-sinks]
+  // oracle[attend-sinks]: triton_attention_helpers.py:129-138
   void Finish(const PartialBlock& total) const {
     for (int part = 1; part < task_.parts; ++part) {
       const PartialBlock other = Part(part);

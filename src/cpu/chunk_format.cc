@@ -76,7 +76,7 @@ void PlaceChunks(ChunkFormat& format) {
   format.high_plane = MakeBitPlane(format, &CodePlace::high);
 }
 
-// oracle[q4-0-read]
+// oracle[q4-0-read]: ggml-quants.c:459-477
 void SetLevels(ChunkFormat& format, Role role) {
   const Layout& layout = format.layout;
   const auto middle = static_cast<float>(MiddleCode(layout.bits));

@@ -84,8 +84,8 @@ class Encoder {
             std::any_of(values, values + count, [](float x) { return std::isnan(x); })};
   }
 
-  // oracle[plain-write]
-  // oracle[fp8-write]
+  // oracle[plain-write]: cache_kernels.cu:245-251
+  // oracle[fp8-write]: quant_utils.cuh:496-503
   bool EncodeFloats(float fp8_scale, uint8_t* vector) {
     float* values = elements_.data();
     for (int i = 0; fp8_scale != 1 && i < padded_dim_; i += kLanes) {
@@ -166,8 +166,8 @@ class Encoder {
   }
 
   // These three write a block but for its scale, which they return.
-  // oracle[minmax-write3]
-  // oracle[minmax-write4]
+  // oracle[minmax-write3]: triton_turboquant_store.py:45-95
+  // oracle[minmax-write4]: triton_turboquant_store.py:98-136
   float EncodeMinmax(const float* values, uint8_t* block) {
     const Extremes range = ExtremesOf(values, head_dim_);
     const float step = MinmaxStep(range.least, range.most, layout_.bits);
@@ -182,8 +182,8 @@ class Encoder {
     return step;
   }
 
-  // oracle[q8-0-write]
-  // oracle[q4-0-write]
+  // oracle[q8-0-write]: ggml-quants.c:276-299
+  // oracle[q4-0-write]: ggml-quants.c:113-148
   float EncodeBlockInt(const float* values, uint8_t* block) {
     const Extremes range = ExtremesOf(values, kIntBlockDim);
     float peak = range.most > -range.least ? range.most : range.least;
@@ -215,7 +215,8 @@ class Encoder {
   }
 
   // Sets codes_, and returns the sum of the chosen levels' squares. Codebooks are symmetric, so
-  // only the positive thresholds are compared. oracle[mse-bucketize]
+  // only the positive thresholds are compared.
+  // oracle[mse-bucketize]: triton_turboquant_store.py:281-293
   template <int kBits>
   HWY_INLINE float ChooseLevels(const float* values) {
     constexpr int kHalf = 1 << (kBits - 1);
@@ -242,8 +243,8 @@ class Encoder {
     return sums[0] + sums[1] + sums[2] + sums[3];
   }
 
-  // oracle[mse-normalize]
-  // oracle[turbo3-write]
+  // oracle[mse-normalize]: triton_turboquant_store.py:414-417
+  // oracle[turbo3-write]: ggml-turbo-quant.c:276-337
   float EncodeRotated(float* values, uint8_t* block) {
     const float norm = std::sqrt(SumOfSquares(values, layout_.block_dim));
     Scale(values, layout_.block_dim, UnitGain(layout_.family, norm));

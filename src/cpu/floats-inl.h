@@ -32,7 +32,7 @@ HWY_INLINE hn::Vec<D> LoadFloats(D d, const void* bytes) {
 }
 
 // f16 bits from FP8 codes, each given as its signed byte times 128. See GainOfReading.
-// oracle[fp8-read-f32]
+// oracle[fp8-read-f32]: quant_utils.cuh:419-429
 template <Coding kCoding, class V>
 HWY_INLINE V Fp8ToHalves(V shifted) {
   const hn::DFromV<V> d;
@@ -72,7 +72,7 @@ HWY_INLINE U32s NarrowFloats(F32s x) {
 }
 
 // Like FloatToFp8: truncates to f16, then rounds half up.
-// oracle[k8v4-key-write]
+// oracle[k8v4-key-write]: triton_turboquant_store.py:189-194
 HWY_INLINE U32s NarrowToE4b15(F32s x) {
   const F32s magnitude =
       hn::IfThenElse(hn::IsNaN(x), hn::Set(kF32, FloatMax(Family::kE4b15)), hn::Abs(x));
@@ -107,8 +107,8 @@ HWY_INLINE void WriteLanes(const float* values, int count, float limit, void* ro
 }
 
 // Saturates. `count` is at least kLanes.
-// oracle[f16-round]
-// oracle[bf16-round]
+// oracle[f16-round]: ggml-impl.h:407-431
+// oracle[bf16-round]: ggml-impl.h:611-624
 inline void WriteRow(const float* values, int count, DType dtype, void* row) {
   if (dtype == DType::kF32) {
     WriteLanes<uint32_t>(values, count, kF32Max, row,

@@ -102,7 +102,7 @@ HWY_INLINE I16s ScaledByte(I16s words) {
                                     hn::BitCast(hn::Repartition<int8_t, F32Tag>(), words));
 }
 
-// oracle[k8v4-key-read]
+// oracle[k8v4-key-read]: triton_turboquant_decode.py:164-167
 template <Coding kCoding>
 void ReadFp8Keys(const uint8_t* const* keys, int offset, hwy::float16_t* panel) {
   for (int i = 0; i < kChunkDim; i += kBlockBytes) {
@@ -114,7 +114,7 @@ void ReadFp8Keys(const uint8_t* const* keys, int offset, hwy::float16_t* panel) 
   }
 }
 
-// oracle[q8-0-read]
+// oracle[q8-0-read]: ggml-quants.c:553-567
 inline void ReadInt8Keys(const uint8_t* const* keys, int offset, IntegerPair* panel) {
   for (int i = 0; i < kChunkDim; i += kBlockBytes) {
     TransposeWords<KeyOrder::kForInterleave>(keys, offset + i, [&](int w, I16s word) HWY_ATTR {

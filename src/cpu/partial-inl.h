@@ -22,7 +22,7 @@ namespace kvfold::cpu::HWY_NAMESPACE {
 
 // Merges a part, whose weighted mean of values is `part`, into `mass` and `mean`. The mean of an
 // empty part is not read, and null stands for zeros. `count` is a multiple of kLanes.
-// oracle[merge-states]
+// oracle[merge-states]: triton_merge_attn_states.py:230-280
 inline void Absorb(Mass part_mass, const float* part, int count, Mass& mass, float* mean) {
   if (part_mass.sum == 0) return;
   if (mass.sum == 0) {

@@ -20,7 +20,7 @@ HWY_BEFORE_NAMESPACE();
 namespace kvfold::cpu::HWY_NAMESPACE {
 
 // Multiplies by the orthonormal Sylvester Hadamard matrix, which is its own inverse.
-// oracle[mse-rotation]
+// oracle[mse-rotation]: turboquant_attn.py:83-88
 inline void Hadamard(float* block, int dim) {
   const I32s lane = hn::Iota(kI32, 0);
   for (int i = 0; i < dim; i += kLanes) {
@@ -60,7 +60,7 @@ HWY_INLINE void FlipTurboSigns(float* block) {
 }
 
 // Takes one block to a rotated codec's basis.
-// oracle[turbo-rotate]
+// oracle[turbo-rotate]: ggml-turbo-quant.c:220-241
 inline void RotateBlock(const Layout& layout, float* block) {
   if (layout.family == Family::kTurbo) FlipTurboSigns<Flip::kInput>(block);
   Hadamard(block, layout.block_dim);
@@ -73,7 +73,7 @@ inline void Rotate(const Layout& layout, float* vector) {
   for (int i = 0; i < layout.coded_dim; i += layout.block_dim) RotateBlock(layout, vector + i);
 }
 
-// oracle[turbo-unrotate]
+// oracle[turbo-unrotate]: ggml-turbo-quant.c:251-272
 inline void RotateBack(const Layout& layout, float* vector) {
   if (!IsRotated(layout.family)) return;
   for (int i = 0; i < layout.coded_dim; i += layout.block_dim) {

@@ -58,7 +58,7 @@ Workload WorkloadOf(const AttendCall& call, int sequence) {
 
 }  // namespace
 
-// oracle[decode-head-groups]
+// oracle[decode-head-groups]: triton_turboquant_decode.py:91-91
 RowPlace PlaceOfRow(const AttendCall& call, const Task& task, int row) {
   const RowRange queries = call.QueriesOf(task.sequence);
   const int group = call.GroupSize();

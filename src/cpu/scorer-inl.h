@@ -42,7 +42,7 @@ class Scorer {
         locate_codes_(format, scratch.nibbles, kTileTokens) {}
 
   // Prepares a row's query. `scale` turns its products with the keys' values into logits.
-  // oracle[mse-query-rotation]
+  // oracle[mse-query-rotation]: triton_turboquant_decode.py:522-528
   void SetQuery(int row, const std::byte* query, DType dtype, int dim, double scale) {
     float* values = scratch_.queries + row * scratch_.columns;
     ReadRow(query, dtype, dim, format_.Columns(), values);
@@ -188,7 +188,7 @@ class Scorer {
 
   // Fills the panel, and turns the keys' scales into the gains of its integers. Returns whether
   // integers are accurate enough for these keys.
-  // oracle[mse-read]
+  // oracle[mse-read]: triton_turboquant_decode.py:178-223
   HWY_NOINLINE bool ReadCodes(const uint8_t* const* codes, int token) {
     const bool has_norm = format_.layout.family == Family::kMse;
     const LevelTable<decltype(kI16)> table(format_.integers);

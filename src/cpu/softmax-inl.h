@@ -55,7 +55,7 @@ class Softmax {
   }
 
   // Replaces each row's scores with weights, which are 0 for the tokens that it does not see.
-  // oracle[decode-softmax]
+  // oracle[decode-softmax]: triton_turboquant_decode.py:229-313
   HWY_NOINLINE void Weigh(const Tile& tile) const {
     const bool is_plain = call_.softcap == 0 && call_.alibi == nullptr && SeesAll(tile, 0) &&
                           SeesAll(tile, rows_ - 1);
@@ -112,7 +112,7 @@ class Softmax {
   }
 
   // In tokens from the start of the tile.
-  // oracle[attend-mask]
+  // oracle[attend-mask]: triton_attention_helpers.py:307-337
   KeyRange VisibleTokens(const Tile& tile, int row) const {
     const int position = scratch_.rows[row].position;
     const KeyRange keys = call_.VisibleKeys(position, position, length_);
@@ -124,9 +124,9 @@ class Softmax {
     return visible.begin <= 0 && visible.end == kTileTokens;
   }
 
-  // oracle[attend-score-order]
-  // oracle[attend-softcap]
-  // oracle[attend-alibi]
+  // oracle[attend-score-order]: triton_unified_attention.py:536-554
+  // oracle[attend-softcap]: triton_attention_helpers.py:27-36
+  // oracle[attend-alibi]: triton_attention_helpers.py:388-397
   HWY_NOINLINE F32s ApplyOptions(const Tile& tile, int row, float* logits) const {
     const RowState& state = scratch_.rows[row];
     if (call_.softcap != 0) {

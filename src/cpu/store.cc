@@ -16,7 +16,7 @@ HWY_BEFORE_NAMESPACE();
 namespace kvfold::cpu::HWY_NAMESPACE {
 
 // Returns how many vectors saturated.
-// oracle[negative-slot]
+// oracle[negative-slot]: triton_turboquant_store.py:174-184
 uint64_t StoreTokens(const StoreCall& call, int64_t begin, int64_t end) {
   const Cache& cache = call.cache;
   Encoder keys(cache.key.layout, cache.head_dim);

@@ -41,7 +41,7 @@ struct Tile {
 };
 
 // The tile from `begin`, with no token at or after `end`.
-// oracle[decode-paging]
+// oracle[decode-paging]: triton_turboquant_decode.py:137-152
 inline void Locate(const Source& source, int begin, int end, Tile& tile) {
   const int count = std::clamp(end - begin, 0, kTileTokens);
   tile.first_position = begin;

@@ -97,7 +97,7 @@ constexpr int CodeOfLevelColumn(int column) {
   return 2 * ByteOfInterleavedColumn(column) + column / 16;
 }
 
-// oracle[turbo-read]
+// oracle[turbo-read]: ggml-turbo-quant.c:339-352
 inline void ReadLevelValues(const uint8_t* const* values, int count, int offset,
                             const IntegerLevels& levels, IntegerPair* panel) {
   const LevelTable<QuarterTag> table(levels);
@@ -116,7 +116,7 @@ constexpr int CodeOfMinmaxColumn(int column) {
 }
 
 // Uniform codes need no table.
-// oracle[minmax-read]
+// oracle[minmax-read]: triton_turboquant_decode.py:236-299
 inline void ReadMinmaxValues(const uint8_t* const* values, int count, int offset, int bits,
                              IntegerPair* panel) {
   static constexpr hn::Repartition<uint32_t, QuarterTag> kPairs;

@@ -34,9 +34,9 @@ struct CodecRow {
   std::array<double, 7> thresholds = {};
 };
 
-// oracle[mse-centroids]
-// oracle[turbo-centroids]
-// oracle[turbo-thresholds]
+// oracle[mse-centroids]: centroids.py:31-79
+// oracle[turbo-centroids]: ggml-turbo-quant.c:42-45
+// oracle[turbo-thresholds]: ggml-turbo-quant.c:170-180
 // clang-format off
 inline constexpr auto kCodecTable = std::to_array<CodecRow>({
     {"f16", Family::kF16, 16},
@@ -68,9 +68,9 @@ struct PresetRow {
   std::string_view value;
 };
 
-// oracle[presets]
+// oracle[presets]: config.py:20-41
 // k8v4 means e4m3 on every GPU, where upstream switches to e4b15 on Ampere.
-// oracle[e4b15-select]
+// oracle[e4b15-select]: triton_turboquant_decode.py:25-35
 inline constexpr auto kPresetTable = std::to_array<PresetRow>({
     {"fp8", "fp8_e4m3", "fp8_e4m3"},
     {"turboquant_k8v4", "fp8_e4m3", "minmax4"},

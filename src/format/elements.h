@@ -23,11 +23,11 @@ struct CodePlace {
   BitField high;
 };
 
-// oracle[mse-pack]
-// oracle[q4-0-read]
-// oracle[turbo2-write]
-// oracle[turbo3-write]
-// oracle[turbo4-write]
+// oracle[mse-pack]: triton_turboquant_store.py:296-325
+// oracle[q4-0-read]: ggml-quants.c:459-477
+// oracle[turbo2-write]: ggml-turbo-quant.c:372-427
+// oracle[turbo3-write]: ggml-turbo-quant.c:276-337
+// oracle[turbo4-write]: ggml-turbo-quant.c:459-567
 constexpr CodePlace PlaceOfCode(Family family, int bits, int index) {
   if (family == Family::kTurbo && bits == 3) {
     return {{2 * index, 2}, {8 * kTurboLowPlaneBytes + index, 1}};
@@ -81,8 +81,8 @@ struct BlockScale {
 };
 
 // `level_squares` is the sum of the block's squared levels, which only kMse needs.
-// oracle[mse-read]
-// oracle[minmax-read]
+// oracle[mse-read]: triton_turboquant_decode.py:178-223
+// oracle[minmax-read]: triton_turboquant_decode.py:236-299
 KVFOLD_HOST_DEVICE BlockScale ScaleOf(const Layout& layout, const uint8_t* block,
                                       float level_squares) {
   if (IsFloat(layout.family)) return {1.0F, 0.0F};

@@ -115,8 +115,8 @@ KVFOLD_HOST_DEVICE uint16_t FloatToBf16(float x) {
 
 // Saturates. e4m3 and e5m2 round ties to even and keep NaN. e4b15 rounds ties away from zero, and
 // has no NaN.
-// oracle[fp8-write]
-// oracle[k8v4-key-write]
+// oracle[fp8-write]: quant_utils.cuh:496-503
+// oracle[k8v4-key-write]: triton_turboquant_store.py:189-194
 KVFOLD_HOST_DEVICE uint8_t FloatToFp8(Family family, float x) {
   const float magnitude = fminf(fabsf(x), FloatMax(family));
   const uint32_t sign = SignBit(x) << 7;
@@ -131,7 +131,7 @@ KVFOLD_HOST_DEVICE uint8_t FloatToFp8(Family family, float x) {
                                          : RoundMagnitude<2, 15>(magnitude));
 }
 
-// oracle[fp8-read-f32]
+// oracle[fp8-read-f32]: quant_utils.cuh:419-429
 KVFOLD_HOST_DEVICE float Fp8ToFloat(Family family, uint8_t code) {
   if (family == Family::kE5m2) return HalfToFloat(code << 8);
   const uint32_t fields = code & 0x7FU;

@@ -18,7 +18,7 @@ Codebook MakeCodebook(const CodecRow& codec, int block_dim) {
     book.levels[half - 1 - i] = -book.levels[half + i];
   }
   for (int i = 0; i + 1 < half; ++i) {
-    // oracle[mse-midpoints]
+    // oracle[mse-midpoints]: turboquant_attn.py:395-400
     const float midpoint = (book.levels[half + i] + book.levels[half + i + 1]) / 2;
     const auto listed = static_cast<float>(codec.thresholds[i]);
     book.thresholds[half + i] = listed > 0 ? listed : midpoint;

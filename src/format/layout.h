@@ -44,14 +44,14 @@ constexpr int BlockDim(Family family, int head_dim) {
     case Family::kBlockInt:
       return kIntBlockDim;
     case Family::kTurbo:
-      return kTurboBlockDim;  // oracle[turbo-padding]
+      return kTurboBlockDim;  // oracle[turbo-padding]: fattn.cu:575-582
     default:
       return head_dim;
   }
 }
 
 // MakeLayout without the codebook, for compile time.
-// oracle[slot-layout]
+// oracle[slot-layout]: config.py:158-174
 constexpr Layout MakeGeometry(const CodecRow& codec, int head_dim) {
   Layout layout = {};
   layout.family = codec.family;

@@ -30,8 +30,8 @@ KVFOLD_HOST_DEVICE float TritonDivide(float a, float b) {
 #endif
 }
 
-// oracle[minmax-write3]
-// oracle[minmax-write4]
+// oracle[minmax-write3]: triton_turboquant_store.py:45-95
+// oracle[minmax-write4]: triton_turboquant_store.py:98-136
 KVFOLD_HOST_DEVICE float MinmaxStep(float minimum, float maximum, int bits) {
   const float step = TritonDivide(maximum - minimum, static_cast<float>((1 << bits) - 1));
   return step < 1e-8F ? 1e-8F : step;
@@ -43,8 +43,8 @@ KVFOLD_HOST_DEVICE float MinmaxPosition(float x, float minimum, float step) {
 }
 
 // `peak` is the block's first element of the largest magnitude.
-// oracle[q8-0-write]
-// oracle[q4-0-write]
+// oracle[q8-0-write]: ggml-quants.c:276-299
+// oracle[q4-0-write]: ggml-quants.c:113-148
 KVFOLD_HOST_DEVICE float BlockIntStep(float peak, int bits) {
   return bits == 8 ? fabsf(peak) / 127.0F : peak / -8.0F;
 }
@@ -61,7 +61,7 @@ KVFOLD_HOST_DEVICE uint32_t BlockIntCode(float steps, int bits) {
 }
 
 // What makes a block of this norm a unit vector.
-// oracle[mse-normalize]
+// oracle[mse-normalize]: triton_turboquant_store.py:414-417
 KVFOLD_HOST_DEVICE float UnitGain(Family family, float norm) {
   if (family == Family::kMse) return 1.0F / (norm + 1e-8F);
   return norm > 1e-10F ? 1.0F / norm : 0.0F;
@@ -71,7 +71,7 @@ KVFOLD_HOST_DEVICE float UnitGain(Family family, float norm) {
 enum class Flip : uint8_t { kInput, kOutput };
 
 // Bit j is set if element 32 * word + j of a block changes sign.
-// oracle[turbo-signs]
+// oracle[turbo-signs]: ggml-turbo-quant.c:204-209
 constexpr uint32_t TurboSigns(Flip flip, int word) {
   const uint64_t low = flip == Flip::kInput ? 0x42f85949e46a0359 : 0x3f628fdc16acee90;
   const uint64_t high = flip == Flip::kInput ? 0x49f250a9a4c63bbb : 0xbea56562b7a5357a;

@@ -15,8 +15,8 @@ namespace {
 constexpr double kHidden = -std::numeric_limits<double>::infinity();
 
 // `distance` is the query's position less the key's.
-// oracle[attend-mask]
-// oracle[attend-score-order]
+// oracle[attend-mask]: triton_attention_helpers.py:307-337
+// oracle[attend-score-order]: triton_unified_attention.py:536-554
 double Logit(std::span<const double> query, const double* key, int distance,
              const AttentionOptions& options) {
   if (options.causal && distance < 0) return kHidden;

@@ -114,7 +114,7 @@ void DecodeBlock(const Layout& layout, const uint8_t* block, std::span<double> x
 
 }  // namespace
 
-// oracle[mse-bucketize]
+// oracle[mse-bucketize]: triton_turboquant_store.py:281-293
 uint32_t CodebookCode(const Layout& layout, double x) {
   uint32_t code = 0;
   for (int i = 0; i + 1 < 1 << layout.bits; ++i) code += layout.codebook.thresholds[i] <= x ? 1 : 0;

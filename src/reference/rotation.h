@@ -34,8 +34,8 @@ void FlipSigns(Flip flip, std::span<Real> x) {
 }
 
 // Into the codec's basis.
-// oracle[mse-rotation]
-// oracle[turbo-rotate]
+// oracle[mse-rotation]: turboquant_attn.py:83-88
+// oracle[turbo-rotate]: ggml-turbo-quant.c:220-241
 template <typename Real>
 void Rotate(Family family, std::span<Real> block) {
   if (family == Family::kTurbo) FlipSigns(Flip::kInput, block);
@@ -43,7 +43,7 @@ void Rotate(Family family, std::span<Real> block) {
   if (family == Family::kTurbo) FlipSigns(Flip::kOutput, block);
 }
 
-// oracle[turbo-unrotate]
+// oracle[turbo-unrotate]: ggml-turbo-quant.c:251-272
 template <typename Real>
 void RotateBack(Family family, std::span<Real> block) {
   if (family == Family::kTurbo) FlipSigns(Flip::kOutput, block);

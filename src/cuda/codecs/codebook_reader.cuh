@@ -121,7 +121,7 @@ struct CodebookReader {
     return codes;
   }
 
-  // oracle[mse-read]
+  // oracle[mse-read]: triton_turboquant_decode.py:178-223
   template <int kCount>
   static KVFOLD_DEVICE void Along(const Source& source, const Codes<kCount>& codes,
                                   uint32_t (&pairs)[kCount / 2]) {

@@ -57,7 +57,7 @@ struct FloatReader {
 
  private:
   // The two codes in one half of a word, as f16.
-  // oracle[fp8-read-f32]
+  // oracle[fp8-read-f32]: quant_utils.cuh:419-429
   static KVFOLD_DEVICE uint32_t WidenFp8(uint32_t word, int half) {
 #if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 890
     if constexpr (kFamily == Family::kE4m3) {

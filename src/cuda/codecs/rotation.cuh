@@ -18,7 +18,7 @@ KVFOLD_DEVICE void Butterfly(float& a, float& b) {
 }
 
 // The Hadamard transform of the kCount consecutive elements in each of `lanes` neighbouring lanes.
-// oracle[mse-rotation]
+// oracle[mse-rotation]: turboquant_attn.py:83-88
 template <int kCount>
 KVFOLD_DEVICE void Hadamard(float (&x)[kCount], int lanes) {
 #pragma unroll
@@ -51,7 +51,7 @@ KVFOLD_DEVICE void FlipSigns(float (&x)[kCount], Flip flip) {
 enum class Direction : uint8_t { kIntoCodec, kOutOfCodec };
 
 // Rotates blocks of `lanes` * kCount elements.
-// oracle[turbo-rotate]
+// oracle[turbo-rotate]: ggml-turbo-quant.c:220-241
 template <int kCount>
 KVFOLD_DEVICE void Rotate(float (&x)[kCount], Family family, int lanes, Direction direction) {
   const bool forward = direction == Direction::kIntoCodec;

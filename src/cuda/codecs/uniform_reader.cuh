@@ -21,7 +21,7 @@ struct UniformReader {
   template <int kCount>
   using Codes = Run<kCount * kStride / 8>;
 
-  // oracle[q4-0-read]
+  // oracle[q4-0-read]: ggml-quants.c:459-477
   template <int kCount>
   static KVFOLD_DEVICE Codes<kCount> Load(const Source& /*source*/, uint32_t vector, int chunk,
                                           int first) {
@@ -46,7 +46,7 @@ struct UniformReader {
     }
   }
 
-  // oracle[minmax-read]
+  // oracle[minmax-read]: triton_turboquant_decode.py:236-299
   template <int kCount>
   static KVFOLD_DEVICE void Across(const Source& /*source*/, const Codes<kCount>& a,
                                    const Codes<kCount>& b, uint32_t (&pairs)[kCount]) {

@@ -14,13 +14,13 @@ inline constexpr float kLogitLimit = 0x1p100F;
 // The reference of a softmax that has seen nothing yet.
 inline constexpr float kNoLogit = -0x1p120F;
 
-// oracle[attend-softcap]
+// oracle[attend-softcap]: triton_attention_helpers.py:27-36
 KVFOLD_DEVICE float Softcap(const AttendCall& call, float logit) {
   const float cap = fminf(call.softcap * kLog2E, kLogitLimit);
   return cap * Tanh(__fdividef(logit, cap));
 }
 
-// oracle[attend-alibi]
+// oracle[attend-alibi]: triton_attention_helpers.py:388-397
 KVFOLD_DEVICE float AlibiSlope(const AttendCall& call, int query_head) {
   return Saturate(call.alibi[query_head] * kLog2E, kLogitLimit);
 }
@@ -29,7 +29,7 @@ KVFOLD_DEVICE float Alibi(float logit, float slope, int key, int query) {
   return logit - slope * static_cast<float>(abs(key - query));
 }
 
-// oracle[attend-mask]
+// oracle[attend-mask]: triton_attention_helpers.py:307-337
 KVFOLD_DEVICE float Mask(const AttendCall& call, float logit, int key, int query, KeyRange keys) {
   const KeyRange visible = call.VisibleKeys(query, query, keys.end);
   return key >= max(visible.begin, keys.begin) && key < visible.end ? Saturate(logit, kLogitLimit)

@@ -8,7 +8,7 @@
 namespace kvfold::cuda {
 namespace {
 
-// oracle[merge-states]
+// oracle[merge-states]: triton_merge_attn_states.py:230-280
 __global__ __launch_bounds__(kMergeWarps* kLanes) void MergeKernel(const __grid_constant__ MergeCall call) {
   const int row = static_cast<int>(blockIdx.x) * kMergeWarps + Warp();
   const int token = row / call.heads;

@@ -36,7 +36,7 @@ struct SoftmaxState {
     }
   }
 
-  // oracle[merge-states]
+  // oracle[merge-states]: triton_merge_attn_states.py:230-280
   KVFOLD_DEVICE void Absorb(const SoftmaxState& other) {
     const float joint = fmaxf(reference, other.reference);
     const float mine = Exp2(reference - joint);
@@ -66,8 +66,8 @@ KVFOLD_DEVICE SoftmaxState Gather(RowAt row_at, int first, int step, int end, in
 }
 
 // Adds the sink, normalises, leaves the value codec's basis, and writes one span of the output.
-// oracle[decode-softmax]
-// oracle[attend-sinks]
+// oracle[decode-softmax]: triton_turboquant_decode.py:229-313
+// oracle[attend-sinks]: triton_attention_helpers.py:129-138
 KVFOLD_DEVICE void WriteOutput(const AttendCall& call, SoftmaxState state, int token, int kv_head,
                                int query_head, int span) {
   if (call.sinks != nullptr && call.sinks[query_head] != -INFINITY) {

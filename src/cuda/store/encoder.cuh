@@ -84,7 +84,8 @@ class Encoder {
     const Family family = layout_.family;
     if (scale != 1.0F) {
 #pragma unroll
-      for (int i = 0; i < kCount; ++i) x[i] = __fdiv_rn(x[i], scale);  // oracle[fp8-write]
+      // oracle[fp8-write]: quant_utils.cuh:496-503
+      for (int i = 0; i < kCount; ++i) x[i] = __fdiv_rn(x[i], scale);
     }
     bool saturated = SaturateAll(x, FloatMax(family));
     const auto put = [&](int piece, auto word) {
@@ -112,7 +113,7 @@ class Encoder {
   }
 
   // sm_89 brought the conversion in hardware. Before it, the same bytes come from FloatToFp8.
-  // oracle[k8v4-key-write]
+  // oracle[k8v4-key-write]: triton_turboquant_store.py:189-194
   template <Family kFamily>
   static KVFOLD_DEVICE uint32_t Fp8Word(const float* x) {
 #if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 890
@@ -129,8 +130,8 @@ class Encoder {
     return word;
   }
 
-  // oracle[minmax-write3]
-  // oracle[minmax-write4]
+  // oracle[minmax-write3]: triton_turboquant_store.py:45-95
+  // oracle[minmax-write4]: triton_turboquant_store.py:98-136
   KVFOLD_DEVICE bool Minmax(Elements& x) const {
     float minimum = INFINITY;
     float maximum = -INFINITY;
@@ -175,8 +176,8 @@ class Encoder {
   }
 
   // Two lanes share a block.
-  // oracle[q8-0-write]
-  // oracle[q4-0-write]
+  // oracle[q8-0-write]: ggml-quants.c:276-299
+  // oracle[q4-0-write]: ggml-quants.c:113-148
   KVFOLD_DEVICE bool BlockInt(Elements& x) const {
     const int bits = layout_.bits;
     const bool saturated = SaturateAll(x, ElementLimit(Family::kBlockInt, bits));
@@ -217,7 +218,7 @@ class Encoder {
     return Sum(sum, 1, lanes);
   }
 
-  // oracle[mse-bucketize]
+  // oracle[mse-bucketize]: triton_turboquant_store.py:281-293
   KVFOLD_DEVICE void Bucketize(const Elements& y, const CellGrid& cells, Codes& codes) const {
     const int below = __popc(cells.cells_with_threshold & ((1U << Lane()) - 1));
     const float next = layout_.codebook.thresholds[below];
@@ -228,10 +229,10 @@ class Encoder {
     }
   }
 
-  // oracle[mse-normalize]
-  // oracle[turbo2-write]
-  // oracle[turbo3-write]
-  // oracle[turbo4-write]
+  // oracle[mse-normalize]: triton_turboquant_store.py:414-417
+  // oracle[turbo2-write]: ggml-turbo-quant.c:372-427
+  // oracle[turbo3-write]: ggml-turbo-quant.c:276-337
+  // oracle[turbo4-write]: ggml-turbo-quant.c:459-567
   KVFOLD_DEVICE bool Codebook(Elements& x, const CellGrid& cells) const {
     const Family family = layout_.family;
     const int lanes = layout_.block_dim / kCount;

@@ -11,7 +11,7 @@
 namespace kvfold::cuda {
 
 KVFOLD_DEVICE uint32_t SlotFaults(const Cache& cache, int64_t slot, int head) {
-  if (slot < 0) return 0;  // oracle[negative-slot]
+  if (slot < 0) return 0;  // oracle[negative-slot]: triton_turboquant_store.py:174-184
   return (slot >= cache.NumSlots() ? Health::kBadSlot : 0) | ScaleFaults(cache, head);
 }
 
