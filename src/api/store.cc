@@ -49,6 +49,9 @@ absl::Status Load(const CacheView& cache, const ConstTensor& slots, const Tensor
                                             {"head_dim", cache.head_dim()}};
   KVFOLD_RETURN_IF_ERROR(CheckOutput("keys", keys, device, {DType::kF32}, axes));
   KVFOLD_RETURN_IF_ERROR(CheckOutput("values", values, device, {DType::kF32}, axes));
+  if (keys.data == values.data && sources.count > 0) {
+    return BadArgument("values", "is the same memory as keys");
+  }
   KVFOLD_ASSIGN_OR_RETURN(const Execution execution, Lower(context, device));
   if (sources.count == 0) return absl::OkStatus();
 
