@@ -5,12 +5,10 @@
 #include <cmath>
 #include <cstdint>
 #include <limits>
-#include <span>
 #include <string>
 #include <string_view>
 #include <vector>
 
-#include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "gtest/gtest.h"
 #include "kvfold/health.h"
@@ -18,6 +16,7 @@
 #include "tests/backend/cases.h"
 #include "tests/support/attend_problem.h"
 #include "tests/support/harness.h"
+#include "tests/support/refusal.h"
 #include "tests/support/store_problem.h"
 
 namespace kvfold::test {
@@ -26,23 +25,6 @@ namespace {
 constexpr int64_t kIntMax = std::numeric_limits<int32_t>::max();
 constexpr int64_t kIntMin = std::numeric_limits<int32_t>::min();
 constexpr std::array kBadScales = {0.0F, -1.0F, INFINITY, NAN};
-
-absl::Status CheckUnwritten(std::span<Array> arrays) {
-  for (Array& array : arrays) {
-    array.Download();
-    if (!IsPoison(array.bytes())) return Mismatch("bytes were written");
-  }
-  return absl::OkStatus();
-}
-
-absl::Status CheckRefused(const absl::Status& status, std::string_view argument,
-                          std::span<Array> outputs) {
-  if (!absl::IsInvalidArgument(status) || !absl::StartsWith(status.message(), argument)) {
-    return Mismatch(
-        absl::StrCat("wanted a refusal of ", argument, ", but got ", status.ToString()));
-  }
-  return CheckUnwritten(outputs);
-}
 
 absl::Status TestBadAttend(AttendProblem& problem, std::string_view argument, double value,
                            const Expectation& on_gpu) {

@@ -47,6 +47,10 @@ std::vector<Arrangement> AllArrangements() {
   return all;
 }
 
+Layout LayoutOf(Codec codec, int head_dim) {
+  return MakeLayout(kCodecTable[codec.index()], head_dim);
+}
+
 std::string Describe(const CacheSpec& spec) {
   std::string text = absl::StrCat(spec.format, " D=", spec.head_dim, " kv_heads=", spec.kv_heads,
                                   " page=", spec.page_size, " ", RowOf(spec.arrangement).name);
@@ -60,7 +64,7 @@ std::string Describe(const CacheSpec& spec) {
 TestCache::TestCache(const CacheSpec& spec, int pages)
     : spec_(spec), format_(Format::Parse(spec.format).value()) {
   const auto make_side = [&](Codec codec, const std::vector<float>& scales) {
-    Side side = {MakeLayout(kCodecTable[codec.index()], spec.head_dim), std::nullopt};
+    Side side = {LayoutOf(codec, spec.head_dim), std::nullopt};
     if (codec.takes_scale() && !scales.empty()) side.scales = Array::OfFloats(scales);
     return side;
   };

@@ -34,6 +34,8 @@ inline constexpr std::array kParts = {Part::kKey, Part::kValue};
 
 inline const char* NameOf(Part part) { return part == Part::kKey ? "key" : "value"; }
 
+Layout LayoutOf(Codec codec, int head_dim);
+
 struct CacheSpec {
   std::string format = "turboquant_k8v4";
   int head_dim = 128;
