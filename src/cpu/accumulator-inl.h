@@ -10,14 +10,16 @@
 #include <array>
 #include <cstddef>
 #include <cstdint>
+#include <type_traits>
 
 #include "hwy/highway.h"
 #include "src/cpu/chunk_format.h"
 #include "src/cpu/multiply-inl.h"
 #include "src/cpu/nibbles-inl.h"
+#include "src/cpu/reader_parts-inl.h"
 #include "src/cpu/rotation-inl.h"
 #include "src/cpu/sizes.h"
-#include "src/cpu/tile.h"
+#include "src/cpu/tile-inl.h"
 #include "src/cpu/value_readers-inl.h"
 #include "src/cpu/vectors-inl.h"
 #include "src/cpu/workspace.h"
@@ -33,28 +35,35 @@ class Accumulator {
         scratch_(scratch),
         rows_(rows),
         is_minmax_(format.layout.family == Family::kMinmax),
-        tokens_to_prefetch_(DivideRoundingUp(kTileTokens / 4, format.chunks)),
+
         locate_codes_(format, scratch.nibbles, kTileTokens) {
+    for (int strip = 0; strip < format.chunks * kStripsPerChunk; ++strip) {
+      strip_offsets_[strip] = format.offset[strip / kStripsPerChunk] +
+                              strip % kStripsPerChunk * format.ChunkBytes() / kStripsPerChunk;
+    }
     for (int column = 0; column < kChunkDim; ++column) {
-      element_of_column_[column] = format.ElementOfCode(CodeOfColumn(column));
+      element_of_column_[column] = format.ElementOfCode(
+          column / kStripLanes * kStripLanes + CodeOfValueColumn(format, column % kStripLanes));
     }
   }
 
   void Add(const Tile& tile, Prefetcher& prefetcher) const {
-    const int count = RoundUp(tile.count, 8);  // Multiply takes four steps of two tokens at a time.
     switch (format_.coding) {
       case Coding::kF32:
-        return AddFloats(ReadWideValues<Coding::kF32>, tile, count, prefetcher);
-      case Coding::kBf16:
-        return AddFloats(ReadWideValues<Coding::kBf16>, tile, count, prefetcher);
+        return AddWith<FloatValues<Coding::kF32>>(tile, prefetcher);
       case Coding::kF16:
-        return AddFloats(ReadHalfValues<Coding::kF16>, tile, count, prefetcher);
+        return AddWith<FloatValues<Coding::kF16>>(tile, prefetcher);
+      case Coding::kBf16:
+        return AddWith<FloatValues<Coding::kBf16>>(tile, prefetcher);
       case Coding::kE4m3:
-        return AddFloats(ReadHalfValues<Coding::kE4m3>, tile, count, prefetcher);
+        return AddWith<Fp8Values<Coding::kE4m3>>(tile, prefetcher);
       case Coding::kE5m2:
-        return AddFloats(ReadHalfValues<Coding::kE5m2>, tile, count, prefetcher);
+        return AddWith<Fp8Values<Coding::kE5m2>>(tile, prefetcher);
+      case Coding::kInt8:
+        return AddWith<Int8Values>(tile, prefetcher);
       default:
-        return AddCodes(tile, count, prefetcher);
+        if (is_minmax_) return AddWith<MinmaxValues>(tile, prefetcher);
+        return AddWith<NibbleValues>(tile, prefetcher);
     }
   }
 
@@ -79,58 +88,106 @@ class Accumulator {
   }
 
  private:
+  static constexpr int kStripsPerChunk = kChunkDim / kStripLanes;
+
+  // Strips [begin, end) of the values of a tile.
+  struct StripRange {
+    const uint8_t* const* vectors;
+    int begin;
+    int end;
+    int steps;
+  };
+
   float* SumsOf(int row) const { return scratch_.sums + row * scratch_.SumsStride(); }
   float* OffsetsOf(int row) const { return SumsOf(row) + scratch_.columns + kMaxLanes; }
 
-  int CodeOfColumn(int column) const {
-    if (format_.IsFloat()) return column;
-    if (format_.coding == Coding::kInt8) return CodeOfInt8Column(column);
-    return is_minmax_ ? CodeOfMinmaxColumn(column) : CodeOfLevelColumn(column);
-  }
-
-  // Adds the product of every row's weights and a panel to one chunk of its sums.
-  template <typename Weight, typename Lane>
-  HWY_NOINLINE void MultiplyChunk(const Weight* weights, const Lane* panel, int steps,
-                                  int chunk) const {
-    const ptrdiff_t stride = scratch_.SumsStride();
-    ForEachRowGroup(rows_, [&](int first, auto count) HWY_ATTR {
-      const RowState* states = scratch_.rows + first;
-      for (int strip = 0; strip < kChunkDim; strip += kStripLanes) {
-        float* sums = SumsOf(first) + chunk * kChunkDim + strip;
-        const auto add = [&](int row, int lane, auto sum) HWY_ATTR {
-          if constexpr (std::is_same_v<Weight, float>) {
-            AddTo(sum, sums + row * stride + lane);
-          } else {
-            AddScaled(sum, hn::Set(kF32, states[row].weight_unit), sums + row * stride + lane);
-          }
-        };
-        Multiply<count(), kChunkDim>(weights + first * kTileTokens, kTileTokens, panel + strip,
-                                     steps, add);
-      }
-    });
-  }
-
-  template <typename Lane>
-  HWY_INLINE void AddFloats(void (*read)(const uint8_t* const*, int, int64_t, Lane*),
-                            const Tile& tile, int count, Prefetcher& prefetcher) const {
-    auto* panel = static_cast<Lane*>(scratch_.panel);
-    for (int chunk = 0; chunk < format_.chunks; ++chunk) {
-      prefetcher.Advance(tokens_to_prefetch_);
-      read(tile.values.data(), count, format_.offset[chunk], panel);
-      prefetcher.Advance(tokens_to_prefetch_);
-      if (sizeof(Lane) == sizeof(float) || !ShouldWidenHalves(rows_)) {
-        MultiplyChunk(scratch_.scores, panel, count, chunk);
-      } else {
-        WidenHalves(panel, count * kChunkDim, scratch_.spare_panel);
-        MultiplyChunk(scratch_.scores, scratch_.spare_panel, count, chunk);
-      }
+  template <class Reader>
+  HWY_NOINLINE void AddWith(const Tile& tile, Prefetcher& prefetcher) const {
+    using Term = Reader::Term;
+    const int steps = RoundUp(DivideRoundingUp(tile.count, kTermsPerStep<Term>), kStepsPerTick);
+    const uint8_t* const* codes = locate_codes_(tile.values.data(), steps * kTermsPerStep<Term>);
+    const int block_strips = format_.chunks_per_block * kStripsPerChunk;
+    for (int block = 0; block < format_.layout.blocks; ++block) {
+      if (!format_.IsFloat()) PrepareWeights(tile, block);
+      const StripRange strips = {codes, block * block_strips, (block + 1) * block_strips, steps};
+      AddStrips<Reader>(strips, prefetcher);
     }
   }
 
-  // Adds what the middle code stands for, which is the same in every element of a value.
-  HWY_NOINLINE void AddOffsets(const Tile& tile, const float* steps) const {
-    HWY_ALIGN float offsets[kTileTokens];
-    GatherHalves(tile.values, format_.ScaleOffset(0) + 2, offsets);
+  template <class Reader>
+  HWY_INLINE Reader ReaderOf(const StripRange& strips, int strip) const {
+    if constexpr (std::is_same_v<Reader, Panel<typename Reader::Term>>) {
+      return Reader(scratch_.panel);
+    } else {
+      return Reader(ValueStrip{format_.integers.rounded, strips.vectors, strip_offsets_[strip],
+                               scratch_.ring});
+    }
+  }
+
+  template <class Reader>
+  HWY_INLINE void AddStrips(const StripRange& strips, Prefetcher& prefetcher) const {
+    if constexpr (kFusedRowsOf<Reader> > 0) {
+      if (rows_ <= kFusedRowsOf<Reader>) return MultiplyStrips<Reader>(strips, prefetcher);
+    }
+    for (int strip = strips.begin; strip < strips.end; ++strip) {
+      auto reader = ReaderOf<Reader>(strips, strip);
+      WritePanel(reader, strips.steps, scratch_.panel);
+      MultiplyStrips<Panel<typename Reader::Term>>({nullptr, strip, strip + 1, strips.steps},
+                                                   prefetcher);
+    }
+  }
+
+  template <class Reader>
+  HWY_INLINE void MultiplyStrips(const StripRange& strips, Prefetcher& prefetcher) const {
+    ForEachRowGroup(rows_, [&](int first_row, auto count) HWY_ATTR {
+      MultiplyGroup<Reader, count()>(strips, first_row, prefetcher);
+    });
+  }
+
+  template <class Reader, int kRows>
+  HWY_NOINLINE void MultiplyGroup(const StripRange& strips, int first_row,
+                                  Prefetcher& shared_prefetcher) const {
+    Prefetcher prefetcher = shared_prefetcher;  // A copy can stay in registers.
+    const ptrdiff_t stride = scratch_.SumsStride();
+    const RowState* states = scratch_.rows + first_row;
+    const bool is_minmax = is_minmax_;
+    float* totals = SumsOf(first_row) + strips.begin * kStripLanes;
+    for (int strip = strips.begin; strip < strips.end; ++strip, totals += kStripLanes) {
+      auto reader = ReaderOf<Reader>(strips, strip);
+      if constexpr (std::is_same_v<typename Reader::Term, float>) {
+        const auto add = [&](int row, Strip<F32s> sums) HWY_ATTR {
+          AddTo(sums.first, totals + row * stride);
+          AddTo(sums.second, totals + row * stride + kLanes);
+        };
+        Multiply<kRows, kTileTokens>(scratch_.scores + first_row * kTileTokens, reader,
+                                     strips.steps, prefetcher, add);
+      } else {
+        const auto add = [&](int row, Strip<I32s> sums) HWY_ATTR {
+          if (is_minmax) sums = MinmaxValues::Separate(sums, hn::Set(kI32, states[row].middle_sum));
+          const F32s unit = hn::Set(kF32, states[row].weight_unit);
+          AddScaled(sums.first, unit, totals + row * stride);
+          AddScaled(sums.second, unit, totals + row * stride + kLanes);
+        };
+        Multiply<kRows, kTileTokens>(scratch_.integer_weights + first_row * kTileTokens, reader,
+                                     strips.steps, prefetcher, add);
+      }
+    }
+    shared_prefetcher = prefetcher;
+  }
+
+  // Folds the scales of one block of the values into integer weights.
+  HWY_NOINLINE void PrepareWeights(const Tile& tile, int block) const {
+    HWY_ALIGN float scales[2][kTileTokens];
+    if (!is_minmax_) {
+      GatherHalves<1>(tile.values, format_.ScaleOffset(block), scales);
+      for (int row = 0; row < rows_; ++row) QuantizeWeights<false>(row, scales[0]);
+      return;
+    }
+
+    // What the middle code stands for is the same in every element, so it has a sum of its own.
+    GatherHalves<2>(tile.values, format_.ScaleOffset(block), scales);
+    const float* steps = scales[0];
+    float* offsets = scales[1];
     const F32s middle = hn::Set(kF32, static_cast<float>(MiddleCode(format_.layout.bits)));
     for (int i = 0; i < kTileTokens; i += kLanes) {
       const F32s minimum = hn::Load(kF32, offsets + i);
@@ -144,68 +201,53 @@ class Accumulator {
         sum = hn::MulAdd(hn::Load(kF32, weights + i), hn::Load(kF32, offsets + i), sum);
       }
       AddTo(sum, OffsetsOf(row));
+      QuantizeWeights<true>(row, steps);
     }
   }
 
-  // Rounds each row's weights, times the values' gains, to 16 bits.
-  HWY_NOINLINE void QuantizeWeights(const float* gains) const {
+  // Rounds a row's weights, times the values' gains, to 16 bits.
+  template <bool kIsMinmax>
+  HWY_INLINE void QuantizeWeights(int row, const float* gains) const {
     constexpr int kVectors = kTileTokens / kLanes;
-    for (int row = 0; row < rows_; ++row) {
-      const float* weights = scratch_.scores + row * kTileTokens;
-      F32s products[kVectors];
-      F32s peaks = hn::Zero(kF32);
-      F32s sums = hn::Zero(kF32);
-      HWY_UNROLL(16)
-      for (int i = 0; i < kVectors; ++i) {
-        products[i] =
-            hn::Mul(hn::Load(kF32, weights + i * kLanes), hn::Load(kF32, gains + i * kLanes));
-        peaks = hn::Max(peaks, hn::Abs(products[i]));
-        sums = hn::Add(sums, hn::Abs(products[i]));
-      }
-      // std::max keeps a NaN in its first argument, and so the unit carries it to the sums.
-      const float unit = std::max(UnitForSum(hn::ReduceSum(kF32, sums), format_.integers.peak),
-                                  std::max(hn::ReduceMax(kF32, peaks) * 0x1.001p-15F, 0x1p-126F));
-      scratch_.rows[row].weight_unit = unit;
-      const F32s inverse = hn::Set(kF32, 1 / unit);
-      HWY_UNROLL(8)
-      for (int i = 0; i < kVectors; i += 2) {
-        hn::Store(hn::OrderedDemote2To(kI16, RoundProduct(products[i], inverse),
-                                       RoundProduct(products[i + 1], inverse)),
-                  kI16, scratch_.integer_weights + row * kTileTokens + i * kLanes);
-      }
+    const float* weights = scratch_.scores + row * kTileTokens;
+    F32s products[kVectors];
+    F32s peaks = hn::Set(kF32, 0x1p-111F);  // The unit stays a normal number.
+    F32s magnitudes = hn::Zero(kF32);
+    HWY_UNROLL(16)
+    for (int i = 0; i < kVectors; ++i) {
+      products[i] =
+          hn::Mul(hn::Load(kF32, weights + i * kLanes), hn::Load(kF32, gains + i * kLanes));
+      const F32s magnitude = hn::Abs(products[i]);
+      peaks = hn::Max(peaks, magnitude);
+      magnitudes = hn::Add(magnitudes, magnitude);
     }
-  }
+    float unit = UnitForPeak(hn::ReduceMax(kF32, peaks));
+    // minmax cannot overflow, and its offsets carry any NaN. Here std::max keeps one in the unit.
+    if constexpr (!kIsMinmax) {
+      unit = std::max(UnitForSum(hn::ReduceSum(kF32, magnitudes), format_.integers.peak), unit);
+    }
+    RowState& state = scratch_.rows[row];
+    state.weight_unit = unit;
 
-  HWY_INLINE void AddCodes(const Tile& tile, int count, Prefetcher& prefetcher) const {
-    const uint8_t* const* codes = locate_codes_(tile.values.data(), count);
-    auto* panel = static_cast<IntegerPair*>(scratch_.panel);
-    for (int block = 0, chunk = 0; block < format_.layout.blocks; ++block) {
-      HWY_ALIGN float gains[kTileTokens];
-      GatherHalves(tile.values, format_.ScaleOffset(block), gains);
-      if (is_minmax_) AddOffsets(tile, gains);
-      QuantizeWeights(gains);
-      for (const int end = chunk + format_.chunks_per_block; chunk < end; ++chunk) {
-        prefetcher.Advance(tokens_to_prefetch_);
-        const int offset = format_.offset[chunk];
-        if (is_minmax_) {
-          ReadMinmaxValues(codes, count, offset, format_.layout.bits, panel);
-        } else if (format_.coding == Coding::kInt8) {
-          ReadInt8Values(codes, count, offset, panel);
-        } else {
-          ReadLevelValues(codes, count, offset, format_.integers, panel);
-        }
-        prefetcher.Advance(tokens_to_prefetch_);
-        MultiplyChunk(scratch_.integer_weights, panel, count / 2, chunk);
+    const float inverse = 1 / unit;
+    I32s sum = hn::Zero(kI32);
+    HWY_UNROLL(8)
+    for (int i = 0; i < kVectors; i += 2) {
+      const I16s rounded = RoundProducts(products[i], products[i + 1], inverse);
+      hn::Store(rounded, kI16, scratch_.integer_weights + row * kTileTokens + i * kLanes);
+      if constexpr (kIsMinmax) {
+        sum = MulAddPairs(rounded, hn::Set(kI16, MiddleCode(format_.layout.bits)), sum);
       }
     }
+    if constexpr (kIsMinmax) state.middle_sum = hn::ReduceSum(kI32, sum);
   }
 
   const ChunkFormat& format_;
   const Scratch& scratch_;
   int rows_;
   bool is_minmax_;
-  int tokens_to_prefetch_;  // Twice for each chunk, this fetches the second half of a tile.
   CodeLocator locate_codes_;
+  std::array<int, kMaxChunks * kStripsPerChunk> strip_offsets_;
   std::array<uint8_t, kChunkDim> element_of_column_;
 };
 

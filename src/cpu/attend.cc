@@ -13,7 +13,6 @@
 #include "src/cpu/dispatch.h"
 #include "src/cpu/schedule.h"
 #include "src/cpu/threads.h"
-#include "src/cpu/tile.h"
 #include "src/cpu/workspace.h"
 
 #undef HWY_TARGET_INCLUDE
@@ -24,6 +23,7 @@
 #include "src/cpu/partial-inl.h"
 #include "src/cpu/scorer-inl.h"
 #include "src/cpu/softmax-inl.h"
+#include "src/cpu/tile-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace kvfold::cpu::HWY_NAMESPACE {
@@ -105,15 +105,14 @@ class TaskRunner {
     for (int begin = range.begin; begin < range.end; begin += kKeysPerSpan) {
       const int end = std::min(begin + kKeysPerSpan, range.end);
       const Softmax softmax(call_, scratch_, task_.rows, length_);
-      std::array<Tile, 2> tiles;
-      Locate(source, begin, end, tiles[0]);
-      Prefetcher(source, tiles[0]).Advance(kTileTokens);
-      for (int now = 0; tiles[now].count > 0; now ^= 1) {
-        Locate(source, tiles[now].first_position + kTileTokens, end, tiles[now ^ 1]);
-        Prefetcher prefetcher(source, tiles[now ^ 1]);
-        scorer.Score(tiles[now], prefetcher);
-        softmax.Weigh(tiles[now]);
-        accumulator.Add(tiles[now], prefetcher);
+      for (TileWalker walker(source, begin, end, scratch_.lines); walker.Advance();) {
+        const bool in_integers = scorer.ChooseIntegers(walker.tile());
+        Prefetcher prefetcher =
+            walker.PrefetcherOfNext(TicksPerTile(keys, task_.rows, in_integers) +
+                                    TicksPerTile(values, task_.rows, !values.IsFloat()));
+        scorer.Score(walker.tile(), in_integers, prefetcher);
+        softmax.Weigh(walker.tile());
+        accumulator.Add(walker.tile(), prefetcher);
       }
 
       for (int row = 0; row < task_.rows; ++row) {

@@ -63,6 +63,7 @@ void PlaceChunks(ChunkFormat& format) {
   format.chunks_per_block = format.chunks / layout.blocks;
   const int last_start = RoundUp(layout.coded_dim, format.IsFloat() ? 1 : 2) - kChunkDim;
   for (int chunk = 0; chunk < format.chunks; ++chunk) {
+    format.block[chunk] = chunk / format.chunks_per_block;
     if (format.IsNarrow()) {
       format.first_element[chunk] = chunk * kChunkDim;
       format.offset[chunk] = chunk * kBlockBytes;
@@ -74,6 +75,14 @@ void PlaceChunks(ChunkFormat& format) {
   if (!format.IsNarrow()) return;
   format.low_plane = MakeBitPlane(format, &CodePlace::low);
   format.high_plane = MakeBitPlane(format, &CodePlace::high);
+}
+
+// Returns the integer that the level rounds to.
+int16_t SetEntry(LevelTable& table, int code, double level) {
+  const auto rounded = static_cast<int16_t>(std::lrint(level));
+  table.low_bytes[code] = rounded & 0xFF;
+  table.high_bytes[code] = (rounded >> 8) & 0xFF;
+  return rounded;
 }
 
 // oracle[q4-0-read]: ggml-quants.c:459-477
@@ -94,11 +103,9 @@ void SetLevels(ChunkFormat& format, Role role) {
   for (int code = 0; code < count; ++code) {
     format.levels[code] =
         has_codebook ? layout.codebook.levels[code] : static_cast<float>(code) - middle;
-    const float exact = format.levels[code] / integers.unit;
-    const auto rounded = static_cast<int16_t>(std::lrint(exact));
-    integers.low_bytes[code] = rounded & 0xFF;
-    integers.high_bytes[code] = (rounded >> 8) & 0xFF;
-    const float error = exact - static_cast<float>(rounded);
+    const double exact = double{format.levels[code]} / integers.unit;
+    const auto error = static_cast<float>(exact - SetEntry(integers.rounded, code, exact));
+    SetEntry(integers.remainders, code, error / kRemainderUnit);
     integers.mean_squared_error += error * error / static_cast<float>(count);
   }
 }

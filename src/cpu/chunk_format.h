@@ -32,11 +32,19 @@ struct BitPlane {
   std::array<uint8_t, kMaxChunks * kBlockBytes> shuffle;
 };
 
-// Levels as 16-bit integers, split into bytes for lookups in registers.
-struct IntegerLevels {
+// Sixteen 16-bit integers, split into bytes for lookups in registers.
+struct LevelTable {
   std::array<uint8_t, 16> low_bytes;
   std::array<uint8_t, 16> high_bytes;
-  float unit;                // What the integer 1 stands for.
+};
+
+inline constexpr float kRemainderUnit = 0x1p-15F;
+
+// A level is (rounded + remainder * kRemainderUnit) * unit.
+struct IntegerLevels {
+  LevelTable rounded;
+  LevelTable remainders;
+  float unit;
   float peak;                // The largest magnitude, in units.
   float mean_squared_error;  // Of the rounding, in units.
 };
@@ -52,6 +60,8 @@ struct ChunkFormat {
   std::array<int, kMaxChunks> first_element;
   std::array<int, kMaxChunks> offset;  // In the vector, or in its nibbles if they are widened.
 
+  std::array<int, kMaxChunks> block;
+
   // The rest is for codes, not floats.
   std::array<float, 16> levels;
   IntegerLevels integers;
@@ -61,6 +71,7 @@ struct ChunkFormat {
   bool IsFloat() const { return coding < Coding::kInt8; }
   bool IsNarrow() const { return layout.bits < 4; }
   int Columns() const { return chunks * kChunkDim; }
+  int ChunkBytes() const { return IsNarrow() ? kBlockBytes : kChunkDim * layout.bits / 8; }
   // The element of its chunk that a code stands for, with codes counted in memory order.
   int ElementOfCode(int code) const {
     const bool halves_share_bytes = layout.family == Family::kBlockInt && layout.bits == 4;

@@ -1,4 +1,4 @@
-// Key readers. Each turns one chunk of kStripLanes keys into steps of a panel, a key to a lane.
+// Readers, for Multiply, of a strip of keys that their kTranspose has laid out.
 #if defined(SRC_CPU_KEY_READERS_INL_H_) == defined(HWY_TARGET_TOGGLE)
 #ifdef SRC_CPU_KEY_READERS_INL_H_
 #undef SRC_CPU_KEY_READERS_INL_H_
@@ -12,140 +12,147 @@
 #include "src/cpu/chunk_format.h"
 #include "src/cpu/floats-inl.h"
 #include "src/cpu/multiply-inl.h"
-#include "src/cpu/sizes.h"
+#include "src/cpu/reader_parts-inl.h"
+#include "src/cpu/transpose-inl.h"
 #include "src/cpu/vectors-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace kvfold::cpu::HWY_NAMESPACE {
 
-enum class KeyOrder : uint8_t {
-  kInOrder,
-  // Such that InterleaveLower takes the first kLanes keys, and InterleaveUpper the others.
-  kForInterleave,
+struct KeyStrip {
+  const LevelTable& levels;
+  const int16_t* words;
+  int16_t* ring;  // For an Fp8Reader.
 };
 
-inline constexpr int kWordsPerBlock = kBlockBytes / 2;
+// Gives each vector of words kRepeats times.
+template <int kRepeats>
+class WordStream {
+ public:
+  explicit WordStream(const KeyStrip& keys) : next_(keys.words) {}
 
-// Transposes kBlockBytes of each key, and calls emit(w, word w of every key) for its 16-bit words.
-template <KeyOrder kOrder, class Emit>
-HWY_INLINE void TransposeWords(const uint8_t* const* keys, int64_t offset, const Emit& emit) {
-  constexpr hn::Repartition<uint64_t, F32Tag> kU64;
-  const auto load = [&](int lane) HWY_ATTR {
-    return LoadBlocks(kU16, [&](int block) {
-      const bool in_order = kOrder == KeyOrder::kInOrder;
-      return keys[in_order ? 8 * block + lane : lane / 4 * kLanes + 4 * block + lane % 4] + offset;
-    });
-  };
-  U32s quads[2][4];  // Two words of four keys.
-  HWY_UNROLL(2)
-  for (int half = 0; half < 2; ++half) {
-    U32s pairs[2][2];  // Four words of two keys.
-    HWY_UNROLL(2)
-    for (int i = 0; i < 2; ++i) {
-      const U16s a = load(4 * half + 2 * i);
-      const U16s b = load(4 * half + 2 * i + 1);
-      pairs[i][0] = hn::BitCast(kU32, hn::InterleaveLower(kU16, a, b));
-      pairs[i][1] = hn::BitCast(kU32, hn::InterleaveUpper(kU16, a, b));
-    }
-    HWY_UNROLL(2)
-    for (int i = 0; i < 2; ++i) {
-      quads[half][2 * i] = hn::InterleaveLower(kU32, pairs[0][i], pairs[1][i]);
-      quads[half][2 * i + 1] = hn::InterleaveUpper(kU32, pairs[0][i], pairs[1][i]);
-    }
+  HWY_INLINE const int16_t* Address(int phase) {
+    const int16_t* words = next_;
+    if (phase % kRepeats == kRepeats - 1) next_ += kStripLanes;
+    return words;
   }
-  HWY_UNROLL(4)
-  for (int i = 0; i < 4; ++i) {
-    const auto a = hn::BitCast(kU64, quads[0][i]);
-    const auto b = hn::BitCast(kU64, quads[1][i]);
-    emit(2 * i, hn::BitCast(kI16, hn::InterleaveLower(kU64, a, b)));
-    emit(2 * i + 1, hn::BitCast(kI16, hn::InterleaveUpper(kU64, a, b)));
-  }
-}
+  HWY_INLINE I16s Read(int phase) { return hn::Load(kI16, Address(phase)); }
 
-template <typename Lane>
-HWY_INLINE void StoreInterleaved(I16s low, I16s high, Lane* strip) {
-  StoreBytes(hn::InterleaveLower(kI16, low, high), strip);
-  StoreBytes(hn::InterleaveUpper(kI16, low, high), strip + kLanes);
-}
+ private:
+  const int16_t* next_;
+};
 
-inline void ReadF32Keys(const uint8_t* const* keys, int offset, float* panel) {
-  for (int i = 0; i < kChunkDim; i += kWordsPerBlock / 2) {
-    I16s low = hn::Zero(kI16);
-    TransposeWords<KeyOrder::kForInterleave>(keys, offset + 4 * i, [&](int w, I16s word) HWY_ATTR {
-      if (w % 2 == 1) StoreInterleaved(low, word, panel + (i + w / 2) * kStripLanes);
-      low = word;
-    });
-  }
-}
+// f32, bf16 or f16.
+template <Coding kCoding>
+class FloatKeys {
+ public:
+  using Term = float;
+  static constexpr int kFusedRows = kCoding == Coding::kF32 ? 0 : 2 * kGroupRows;
+  static constexpr auto kTranspose =
+      TransposeWords < kCoding == Coding::kF16 ? KeyOrder::kInOrder : KeyOrder::kForInterleave > ;
 
-inline void ReadBf16Keys(const uint8_t* const* keys, int offset, float* panel) {
-  for (int i = 0; i < kChunkDim; i += kWordsPerBlock) {
-    TransposeWords<KeyOrder::kForInterleave>(keys, offset + 2 * i, [&](int w, I16s word) HWY_ATTR {
-      StoreInterleaved(hn::Zero(kI16), word, panel + (i + w) * kStripLanes);
-    });
-  }
-}
+  explicit FloatKeys(const KeyStrip& keys) : words_(keys) {}
 
-inline void ReadF16Keys(const uint8_t* const* keys, int offset, hwy::float16_t* panel) {
-  for (int i = 0; i < kChunkDim; i += kWordsPerBlock) {
-    TransposeWords<KeyOrder::kInOrder>(keys, offset + 2 * i, [&](int w, I16s word) HWY_ATTR {
-      StoreBytes(word, panel + (i + w) * kStripLanes);
-    });
+  HWY_INLINE Strip<F32s> Read(int phase) {
+    if constexpr (kCoding == Coding::kF16) return LoadHalfStrip(words_.Address(phase));
+    const I16s low = kCoding == Coding::kF32 ? words_.Read(phase) : hn::Zero(kI16);
+    return BitCastStrip(kF32, Interleave(low, words_.Read(phase)));
   }
-}
+
+ private:
+  WordStream<1> words_;
+};
 
 // The signed low (0) or high (1) byte of each word, times a factor.
-template <int kByte, int kFactor>
-HWY_INLINE I16s ScaledByte(I16s words) {
-  const U8s factors = hn::BitCast(kU8, hn::Set(kU16, kFactor << 8 * kByte));
+HWY_INLINE I16s ScaledByte(I16s words, int byte, int factor) {
+  const U8s factors = hn::BitCast(kU8, hn::Set(kU16, factor << 8 * byte));
   return hn::SatWidenMulPairwiseAdd(kI16, factors,
                                     hn::BitCast(hn::Repartition<int8_t, F32Tag>(), words));
 }
 
+struct Fp8KeyBytes {
+  WordStream<2> words;
+
+  HWY_INLINE I16s ReadTimes128(int phase) { return ScaledByte(words.Read(phase), phase % 2, 128); }
+};
+
 // oracle[k8v4-key-read]: triton_turboquant_decode.py:164-167
 template <Coding kCoding>
-void ReadFp8Keys(const uint8_t* const* keys, int offset, hwy::float16_t* panel) {
-  for (int i = 0; i < kChunkDim; i += kBlockBytes) {
-    TransposeWords<KeyOrder::kInOrder>(keys, offset + i, [&](int w, I16s word) HWY_ATTR {
-      hwy::float16_t* strip = panel + (i + 2 * w) * kStripLanes;
-      StoreBytes(Fp8ToHalves<kCoding>(ScaledByte<0, 128>(word)), strip);
-      StoreBytes(Fp8ToHalves<kCoding>(ScaledByte<1, 128>(word)), strip + kStripLanes);
-    });
-  }
-}
+struct Fp8Keys : Fp8Reader<kCoding, Fp8KeyBytes> {
+  // e4m3 that has no NaN is read as e4b15, whose fields are the same.
+  static constexpr int kFusedRows = kCoding == Coding::kE4b15 ? kGroupRows : 0;
+  static constexpr auto kTranspose = TransposeWords<KeyOrder::kInOrder>;
+
+  explicit Fp8Keys(const KeyStrip& keys)
+      : Fp8Reader<kCoding, Fp8KeyBytes>({WordStream<2>(keys)}, keys.ring) {}
+};
 
 // oracle[q8-0-read]: ggml-quants.c:553-567
-inline void ReadInt8Keys(const uint8_t* const* keys, int offset, IntegerPair* panel) {
-  for (int i = 0; i < kChunkDim; i += kBlockBytes) {
-    TransposeWords<KeyOrder::kForInterleave>(keys, offset + i, [&](int w, I16s word) HWY_ATTR {
-      StoreInterleaved(ScaledByte<0, 1>(word), ScaledByte<1, 1>(word),
-                       panel + (i / 2 + w) * kStripLanes);
-    });
+class Int8Keys {
+ public:
+  using Term = int16_t;
+  static constexpr int kFusedRows = 2 * kGroupRows;
+  static constexpr auto kTranspose = TransposeWords<KeyOrder::kForInterleave>;
+
+  explicit Int8Keys(const KeyStrip& keys) : words_(keys) {}
+
+  HWY_INLINE Strip<I16s> Read(int phase) {
+    const I16s words = words_.Read(phase);
+    return Interleave(ScaledByte(words, 0, 1), ScaledByte(words, 1, 1));
   }
-}
+
+ private:
+  WordStream<1> words_;
+};
 
 // Steps pair the low nibbles of two bytes, then their high nibbles.
 constexpr int CodeOfNibbleKeyTerm(int term) { return term / 4 * 4 + term % 2 * 2 + term % 4 / 2; }
 
-// With kSumSquares, adds each key's squared levels to `squares`.
-template <bool kSumSquares>
-HWY_INLINE void ReadNibbleKeys(const uint8_t* const* keys, int offset,
-                               const LevelTable<decltype(kI16)>& table, IntegerPair* panel,
-                               F32s (&squares)[2]) {
-  I32s sums[2] = {hn::Zero(kI32), hn::Zero(kI32)};
-  TransposeWords<KeyOrder::kForInterleave>(keys, offset, [&](int w, I16s word) HWY_ATTR {
-    table.LookUpNibbles(word, [&](int nibble, int half, I16s levels) HWY_ATTR {
-      StoreBytes(levels, panel + (2 * w + nibble) * kStripLanes + half * kLanes);
-      if constexpr (kSumSquares) sums[half] = MulAddPairs(levels, levels, sums[half]);
-    });
-  });
-  HWY_UNROLL(2)
-  for (int half = 0; kSumSquares && half < 2; ++half) {
-    // The sums take all 32 bits, and only signed lanes convert quickly.
-    const I32s halved = hn::BitCast(kI32, hn::ShiftRight<1>(hn::BitCast(kU32, sums[half])));
-    squares[half] = hn::MulAdd(hn::ConvertTo(kF32, halved), hn::Set(kF32, 2), squares[half]);
+class NibbleKeys {
+ public:
+  using Term = int16_t;
+  static constexpr int kFusedRows = 2 * kGroupRows;
+  static constexpr auto kTranspose = TransposeNibbles;
+
+  explicit NibbleKeys(const KeyStrip& keys) : words_(keys), look_up_(keys.levels) {}
+
+  HWY_INLINE Strip<I16s> Read(int phase) { return look_up_(hn::BitCast(kU8, words_.Read(phase))); }
+
+ private:
+  WordStream<1> words_;
+  LevelLookup look_up_;
+};
+
+// Also sums the squares of each key's levels, for mse.
+class MeasuredNibbleKeys : public NibbleKeys {
+ public:
+  static constexpr int kFusedRows = kGroupRows;
+
+  explicit MeasuredNibbleKeys(const KeyStrip& keys)
+      : NibbleKeys(keys), sums_{hn::Zero(kI32), hn::Zero(kI32)} {}
+
+  HWY_INLINE Strip<I16s> Read(int phase) {
+    const Strip<I16s> levels = NibbleKeys::Read(phase);
+    sums_ = {MulAddPairs(levels.first, levels.first, sums_.first),
+             MulAddPairs(levels.second, levels.second, sums_.second)};
+    return levels;
   }
-}
+
+  // Adds half of the sums since the last call, which is at most a chunk ago. They take all 32 bits,
+  // and only signed lanes convert quickly.
+  HWY_INLINE void AddHalfSquares(float* totals) {
+    const auto add = [](I32s sum, float* total) HWY_ATTR {
+      const I32s half = hn::BitCast(kI32, hn::ShiftRight<1>(hn::BitCast(kU32, sum)));
+      AddTo(hn::ConvertTo(kF32, half), total);
+    };
+    add(sums_.first, totals);
+    add(sums_.second, totals + kLanes);
+    sums_ = {hn::Zero(kI32), hn::Zero(kI32)};
+  }
+
+ private:
+  Strip<I32s> sums_;
+};
 
 }  // namespace kvfold::cpu::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();

@@ -16,8 +16,15 @@ inline constexpr int kMaxChunks = kMaxHeadDim / kChunkDim;
 // The softmax advances by this many keys.
 inline constexpr int kTileTokens = 64;
 
+// Multiplications take this many steps between requests for the next tile's memory.
+inline constexpr int kStepsPerTick = 4;
+
 // The most rows, each one query of one head, that share a pass over the keys.
 inline constexpr int kBlockRows = 128;
+
+// A constant, so that kernels reach every row from one pointer. It is an odd number of chunks, so
+// that rows fall in different cache sets.
+inline constexpr int kQueryStride = kMaxHeadDim + kChunkDim;
 
 template <typename T>
 constexpr T DivideRoundingUp(T count, T unit) {

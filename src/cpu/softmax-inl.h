@@ -13,7 +13,7 @@
 #include "hwy/highway.h"
 #include "src/core/calls.h"
 #include "src/cpu/sizes.h"
-#include "src/cpu/tile.h"
+#include "src/cpu/tile-inl.h"
 #include "src/cpu/vectors-inl.h"
 #include "src/cpu/workspace.h"
 

@@ -1,5 +1,5 @@
-// Value readers. Each turns one chunk of a tile's values into a panel, an element to a lane. A step
-// is one token for floats, and two for integers.
+// Readers, for Multiply, of kStripLanes elements of each value in a tile. A step is one token for
+// floats, and two for integers.
 #if defined(SRC_CPU_VALUE_READERS_INL_H_) == defined(HWY_TARGET_TOGGLE)
 #ifdef SRC_CPU_VALUE_READERS_INL_H_
 #undef SRC_CPU_VALUE_READERS_INL_H_
@@ -13,127 +13,173 @@
 #include "src/cpu/chunk_format.h"
 #include "src/cpu/floats-inl.h"
 #include "src/cpu/multiply-inl.h"
-#include "src/cpu/sizes.h"
+#include "src/cpu/reader_parts-inl.h"
 #include "src/cpu/vectors-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace kvfold::cpu::HWY_NAMESPACE {
 
+struct ValueStrip {
+  const LevelTable& levels;
+  const uint8_t* const* vectors;
+  int offset;
+  int16_t* ring;  // For an Fp8Reader.
+};
+
+// The element of a strip that one of its columns holds, counted in memory order.
+inline int CodeOfValueColumn(const ChunkFormat& format, int column) {
+  const bool is_minmax = format.layout.family == Family::kMinmax;
+  const bool is_interleaved = format.IsFloat() ? format.coding == Coding::kBf16 : !is_minmax;
+  if (is_interleaved) column = column % kLanes / 4 * 8 + column / kLanes * 4 + column % 4;
+  // The low nibbles come before the high ones.
+  return format.coding == Coding::kNibbles ? column % kLanes * 2 + column / kLanes : column;
+}
+
+class TokenStream {
+ public:
+  explicit TokenStream(const ValueStrip& values) : next_(values.vectors), offset_(values.offset) {}
+
+  HWY_INLINE const uint8_t* Next() { return *next_++ + offset_; }
+
+  // kLanes bytes of each of the next two tokens, in turn.
+  HWY_INLINE auto NextPairInterleaved() {
+    constexpr hn::Rebind<uint8_t, F32Tag> kBytes;
+    constexpr hn::Twice<decltype(kBytes)> kBoth;
+    const auto a = hn::LoadU(kBytes, Next());
+    const auto b = hn::LoadU(kBytes, Next());
+    return InterleaveBytes(kBoth, a, b);
+  }
+
+  // The same, with each byte in a 16-bit lane.
+  HWY_INLINE I16s NextPairWidened() {
+#if HWY_TARGET == HWY_AVX2
+    // Broadcasts are free, and save a slow shuffle across 128-bit blocks.
+    constexpr hn::Repartition<uint64_t, F32Tag> kU64;
+    const U8s a = hn::BitCast(kU8, hn::Set(kU64, LoadScalar<uint64_t>(Next())));
+    const U8s b = hn::BitCast(kU8, hn::Set(kU64, LoadScalar<uint64_t>(Next())));
+    const U8s widen = hn::BitCast(kU8, hn::Iota(kU16, 0x8000));
+    return hn::BitCast(kI16, hn::TableLookupBytesOr0(hn::InterleaveLower(kU8, a, b), widen));
+#else
+    return hn::PromoteTo(kI16, NextPairInterleaved());
+#endif
+  }
+
+ private:
+  template <class D, class V>
+  static HWY_INLINE hn::Vec<D> InterleaveBytes(D d, V a, V b) {
+    if constexpr (D().MaxBytes() <= kBlockBytes) {
+      return hn::InterleaveLower(d, hn::ResizeBitCast(d, a), hn::ResizeBitCast(d, b));
+    } else {
+      const Strip<V> halves = Interleave(a, b);
+      return hn::Combine(d, halves.second, halves.first);
+    }
+  }
+
+  const uint8_t* const* next_;
+  int64_t offset_;
+};
+
+// f32, bf16 or f16.
 template <Coding kCoding>
-void ReadWideValues(const uint8_t* const* values, int count, int64_t offset, float* panel) {
-  constexpr int kBytes = kCoding == Coding::kF32 ? 4 : 2;
-  for (int token = 0; token < count; ++token, panel += kChunkDim) {
-    const uint8_t* bytes = values[token] + offset;
-    HWY_UNROLL(4)
-    for (int i = 0; i < kChunkDim; i += kLanes) {
-      hn::Store(LoadFloats<kCoding>(kF32, bytes + i * kBytes), kF32, panel + i);
+class FloatValues {
+ public:
+  using Term = float;
+  static constexpr int kFusedRows = kCoding == Coding::kF32 ? 0 : 2 * kGroupRows;
+
+  explicit FloatValues(const ValueStrip& values) : tokens_(values) {}
+
+  HWY_INLINE Strip<F32s> Read(int /*phase*/) {
+    const uint8_t* bytes = tokens_.Next();
+    if constexpr (kCoding == Coding::kF16) {
+      return LoadHalfStrip(bytes);
+    } else if constexpr (kCoding == Coding::kBf16) {
+      return BitCastStrip(kF32, Interleave(hn::Zero(kI16), LoadBytes(kI16, bytes)));
+    } else {
+      return {LoadBytes(kF32, bytes), LoadBytes(kF32, bytes + kLanes * sizeof(float))};
     }
   }
-}
+
+ private:
+  TokenStream tokens_;
+};
+
+struct Fp8ValueBytes {
+  TokenStream tokens;
+
+  HWY_INLINE I16s ReadTimes128(int /*phase*/) {
+    return hn::ShiftLeft<7>(LoadWidened<int8_t>(kI16, tokens.Next()));
+  }
+};
 
 template <Coding kCoding>
-void ReadHalfValues(const uint8_t* const* values, int count, int64_t offset,
-                    hwy::float16_t* panel) {
-  HWY_UNROLL(2)
-  for (int token = 0; token < count; ++token, panel += kChunkDim) {
-    const uint8_t* bytes = values[token] + offset;
-    HWY_UNROLL(4)
-    for (int i = 0; i < kChunkDim; i += 2 * kLanes) {
-      if constexpr (kCoding == Coding::kF16) {
-        StoreBytes(LoadBytes(kI16, bytes + 2 * i), panel + i);
-      } else {
-        StoreBytes(LoadFp8AsHalves<kCoding>(kI16, bytes + i), panel + i);
-      }
-    }
+struct Fp8Values : Fp8Reader<kCoding, Fp8ValueBytes> {
+  static constexpr int kFusedRows = kCoding == Coding::kE4m3 ? kGroupRows : 0;
+  static_assert(kStepsPerTick <= kSpareTokens);
+
+  explicit Fp8Values(const ValueStrip& values)
+      : Fp8Reader<kCoding, Fp8ValueBytes>({TokenStream(values)}, values.ring) {}
+};
+
+class Int8Values {
+ public:
+  using Term = int16_t;
+  static constexpr int kFusedRows = 2 * kGroupRows;
+
+  explicit Int8Values(const ValueStrip& values) : tokens_(values) {}
+
+  HWY_INLINE Strip<I16s> Read(int /*phase*/) {
+    const I16s a = LoadWidened<int8_t>(kI16, tokens_.Next());
+    return Interleave(a, LoadWidened<int8_t>(kI16, tokens_.Next()));
   }
-}
 
-// A chunk of nibbles fills no more than 256 bits, so the integer readers use no wider vectors. Each
-// writes a step as four quarters.
-inline constexpr int kQuarterLanes = kChunkDim / 4;
-using QuarterTag = hn::CappedTag<int16_t, 2 * kQuarterLanes>;
-inline constexpr QuarterTag kQuarter;
-using Quarter = hn::Vec<QuarterTag>;
-
-// Calls read(first token's chunk, second token's chunk, lane, step + lane) to fill each quarter.
-template <class Read>
-HWY_INLINE void ForEachTokenPair(const uint8_t* const* values, int count, int64_t offset,
-                                 IntegerPair* panel, const Read& read) {
-  HWY_UNROLL(2)
-  for (int token = 0; token < count; token += 2, panel += kChunkDim) {
-    const uint8_t* first = values[token] + offset;
-    const uint8_t* second = values[token + 1] + offset;
-    HWY_UNROLL(2)
-    for (int lane = 0; lane < kQuarterLanes; lane += static_cast<int>(hn::MaxLanes(kQuarter)) / 2) {
-      read(first, second, lane, panel + lane);
-    }
-  }
-}
-
-// Which of 16 bytes a column holds, once an interleave has split them between two quarters.
-constexpr int ByteOfInterleavedColumn(int column) {
-  return column % kQuarterLanes / 4 * 8 + column / kQuarterLanes % 2 * 4 + column % 4;
-}
-
-constexpr int CodeOfInt8Column(int column) {
-  return column / 16 * 16 + ByteOfInterleavedColumn(column);
-}
-
-inline void ReadInt8Values(const uint8_t* const* values, int count, int offset,
-                           IntegerPair* panel) {
-  const auto read = [](const uint8_t* a, const uint8_t* b, int lane, IntegerPair* out) HWY_ATTR {
-    HWY_UNROLL(2)
-    for (int i = 0; i < kChunkDim; i += 2 * kQuarterLanes) {
-      const Quarter first = LoadWidened<int8_t>(kQuarter, a + i + 2 * lane);
-      const Quarter second = LoadWidened<int8_t>(kQuarter, b + i + 2 * lane);
-      StoreBytes(hn::InterleaveLower(kQuarter, first, second), out + i);
-      StoreBytes(hn::InterleaveUpper(kQuarter, first, second), out + i + kQuarterLanes);
-    }
-  };
-  ForEachTokenPair(values, count, offset, panel, read);
-}
-
-constexpr int CodeOfLevelColumn(int column) {
-  return 2 * ByteOfInterleavedColumn(column) + column / 16;
-}
+ private:
+  TokenStream tokens_;
+};
 
 // oracle[turbo-read]: ggml-turbo-quant.c:339-352
-inline void ReadLevelValues(const uint8_t* const* values, int count, int offset,
-                            const IntegerLevels& levels, IntegerPair* panel) {
-  const LevelTable<QuarterTag> table(levels);
-  const auto read = [&](const uint8_t* a, const uint8_t* b, int lane, IntegerPair* out) HWY_ATTR {
-    const Quarter bytes = hn::Or(LoadWidened<uint8_t>(kQuarter, a + 2 * lane),
-                                 hn::ShiftLeft<8>(LoadWidened<uint8_t>(kQuarter, b + 2 * lane)));
-    table.LookUpNibbles(bytes, [&](int nibble, int half, Quarter pairs) HWY_ATTR {
-      StoreBytes(pairs, out + (2 * nibble + half) * kQuarterLanes);
-    });
-  };
-  ForEachTokenPair(values, count, offset, panel, read);
-}
+class NibbleValues {
+ public:
+  using Term = int16_t;
+  static constexpr int kFusedRows = kGroupRows;
 
-constexpr int CodeOfMinmaxColumn(int column) {
-  return column % kQuarterLanes * 4 + column / kQuarterLanes;
-}
+  explicit NibbleValues(const ValueStrip& values) : tokens_(values), look_up_(values.levels) {}
 
-// Uniform codes need no table.
+  HWY_INLINE Strip<I16s> Read(int /*phase*/) {
+    const auto bytes = tokens_.NextPairInterleaved();
+    const auto high = hn::ShiftRight<4>(hn::BitCast(hn::Rebind<uint16_t, F32Tag>(), bytes));
+    const U8s codes = hn::Combine(kU8, hn::BitCast(hn::Half<decltype(kU8)>(), high), bytes);
+    return look_up_(hn::And(codes, hn::Set(kU8, 0xF)));
+  }
+
+ private:
+  TokenStream tokens_;
+  LevelLookup look_up_;
+};
+
+// Uniform codes need no table, nor even a mask: it reads whole bytes and their high nibbles, and
+// Separate takes the one sum from the other.
 // oracle[minmax-read]: triton_turboquant_decode.py:236-299
-inline void ReadMinmaxValues(const uint8_t* const* values, int count, int offset, int bits,
-                             IntegerPair* panel) {
-  static constexpr hn::Repartition<uint32_t, QuarterTag> kPairs;
-  static constexpr hn::RebindToUnsigned<QuarterTag> kWords;
-  const auto middle = hn::Set(kWords, MiddleCode(bits));
-  const auto read = [&](const uint8_t* a, const uint8_t* b, int lane, IntegerPair* out) HWY_ATTR {
-    const auto words =
-        hn::BitCast(kWords, hn::Or(LoadWidened<uint16_t>(kPairs, a + 2 * lane),
-                                   hn::ShiftLeft<16>(LoadWidened<uint16_t>(kPairs, b + 2 * lane))));
-    const auto nibble = hn::Set(kWords, 0xF);
-    StoreBytes(hn::Sub(hn::And(words, nibble), middle), out);
-    StoreBytes(hn::Sub(hn::And(hn::ShiftRight<4>(words), nibble), middle), out + kQuarterLanes);
-    StoreBytes(hn::Sub(hn::And(hn::ShiftRight<8>(words), nibble), middle), out + 2 * kQuarterLanes);
-    StoreBytes(hn::Sub(hn::ShiftRight<12>(words), middle), out + 3 * kQuarterLanes);
-  };
-  ForEachTokenPair(values, count, offset, panel, read);
-}
+class MinmaxValues {
+ public:
+  using Term = int16_t;
+  static constexpr int kFusedRows = 2 * kGroupRows;
+
+  explicit MinmaxValues(const ValueStrip& values) : tokens_(values) {}
+
+  HWY_INLINE Strip<I16s> Read(int /*phase*/) {
+    const I16s bytes = tokens_.NextPairWidened();
+    return {bytes, hn::ShiftRight<4>(bytes)};
+  }
+
+  // Gives the sums of the low and the high nibbles, each less `middle`.
+  static HWY_INLINE Strip<I32s> Separate(Strip<I32s> sums, I32s middle) {
+    return {hn::Sub(hn::Sub(sums.first, hn::ShiftLeft<4>(sums.second)), middle),
+            hn::Sub(sums.second, middle)};
+  }
+
+ private:
+  TokenStream tokens_;
+};
 
 }  // namespace kvfold::cpu::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();

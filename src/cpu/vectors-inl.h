@@ -80,21 +80,35 @@ HWY_INLINE F32s SaturateLanes(F32s x, float limit) {
   return hn::IfThenElse(hn::Gt(hn::Abs(x), bound), hn::CopySignToAbs(bound, x), x);
 }
 
+// Hides a value's origin from the compiler. Otherwise GCC reloads operands that it should keep, and
+// reorders or copies running integer sums until they spill.
+template <class V>
+HWY_INLINE V InRegister(V v) {
+#if HWY_ARCH_X86
+  asm volatile("" : "+v"(v.raw));
+#endif
+  return v;
+}
+
 // sum + a[2i] * b[2i] + a[2i + 1] * b[2i + 1], in lane i.
 HWY_INLINE I32s MulAddPairs(I16s a, I16s b, I32s sum) {
 #if HWY_ARCH_X86
   // One instruction with VNNI. On x86 it reorders nothing, and leaves the second sum alone.
   I32s second_sum = hn::Zero(kI32);
-  return hn::ReorderWidenMulAccumulate(kI32, a, b, sum, second_sum);
+  return InRegister(hn::ReorderWidenMulAccumulate(kI32, a, b, sum, second_sum));
 #else
   return hn::Add(sum, hn::WidenMulPairwiseAdd(kI32, a, b));
 #endif
 }
 
-// The integer nearest to a * b, which must be below 2^22 in magnitude.
-HWY_INLINE I32s RoundProduct(F32s a, F32s b) {
-  const F32s rounder = hn::Set(kF32, 0x1.8p23F);
-  return hn::Sub(hn::BitCast(kI32, hn::MulAdd(a, b, rounder)), hn::BitCast(kI32, rounder));
+// The integers nearest to the lanes of two vectors times a factor. They must fit 16 bits.
+HWY_INLINE I16s RoundProducts(F32s first, F32s second, float factor) {
+  const auto round = [&](F32s x) HWY_ATTR {
+    const F32s rounder = hn::Set(kF32, 0x1.8p23F);
+    const F32s sum = hn::MulAdd(x, hn::Set(kF32, factor), rounder);
+    return hn::BitCast(kI32, hn::Sub(hn::BitCast(kU32, sum), hn::BitCast(kU32, rounder)));
+  };
+  return hn::OrderedDemote2To(kI16, round(first), round(second));
 }
 
 HWY_INLINE void AddTo(F32s x, float* total) {

@@ -85,19 +85,22 @@ PartialBlock Workspace::PartialAt(int index) const {
 }
 
 Scratch Workspace::CarveScratch(Carver& carver) const {
-  // Two vectors of keys with all their columns, or a chunk of each value in a tile.
-  const int panel_floats = std::max(2 * kMaxLanes * columns_, kTileTokens * kChunkDim);
+  constexpr int kWidestStrip = 2 * kMaxLanes;
+  // An f32 tail has the longest vectors. Each may share a line at both ends.
+  const int lines_per_vector = columns_ * static_cast<int>(sizeof(float)) / kCacheLineBytes + 2;
   Scratch scratch = {};
   scratch.columns = columns_;
   scratch.rows = carver.Take<RowState>(rows_);
-  scratch.queries = carver.Take<float>(rows_ * columns_);
-  scratch.integer_queries = carver.Take<int16_t>(rows_ * columns_);
+  scratch.queries = carver.Take<float>(rows_ * kQueryStride);
+  scratch.integer_queries = carver.Take<int16_t>(rows_ * kQueryStride);
   scratch.scores = carver.Take<float>(rows_ * kTileTokens);
   scratch.integer_weights = carver.Take<int16_t>(rows_ * kTileTokens);
   scratch.sums = carver.Take<float>(rows_ * scratch.SumsStride());
-  scratch.panel = carver.Take<float>(panel_floats);
-  scratch.spare_panel = carver.Take<float>(panel_floats);
+  scratch.key_words = carver.Take<int16_t>(kWidestStrip * 2 * columns_);
+  scratch.ring = carver.Take<int16_t>(kWidestStrip * kStepsPerTick);
+  scratch.panel = carver.Take<float>(kWidestStrip * std::max(columns_, kTileTokens));
   scratch.nibbles = carver.Take<uint8_t>(kTileTokens * kMaxHeadDim / 2);
+  scratch.lines = carver.Take<const uint8_t*>(2 * kTileTokens * lines_per_vector + kMaxLanes);
   scratch.result = CarvePartial(carver);
   return scratch;
 }

@@ -28,22 +28,25 @@ struct RowState {
   float logit_scale;  // Turns the row's scores into logits.
   float slope;
   int position;
-  float peak;         // The largest logit so far.
-  float weight_unit;  // Of the row's integer weights.
+  float peak;          // The largest logit so far.
+  float weight_unit;   // Of the row's integer weights.
+  int32_t middle_sum;  // What they make of a tile of minmax's middle code.
 };
 
 // One worker's memory. Arrays start on cache lines.
 struct Scratch {
   int columns;               // Covers a vector in any basis, and is a multiple of kChunkDim.
   RowState* rows;            // [rows]
-  float* queries;            // [rows][columns]
-  int16_t* integer_queries;  // [rows][columns]
+  float* queries;            // [rows][kQueryStride]
+  int16_t* integer_queries;  // [rows][kQueryStride]
   float* scores;             // [rows][kTileTokens]; the softmax turns them into weights.
   int16_t* integer_weights;  // [rows][kTileTokens]
   float* sums;               // [rows][SumsStride()]
-  void* panel;               // Keys or values, as the multiplier takes them.
-  float* spare_panel;
-  uint8_t* nibbles;  // For a CodeLocator.
+  int16_t* key_words;        // Transposed.
+  int16_t* ring;             // For an Fp8Reader.
+  float* panel;              // Decoded keys or values.
+  uint8_t* nibbles;          // For a CodeLocator.
+  const uint8_t** lines;     // For a TileWalker.
   PartialBlock result;
 
   // A row of `sums` has the weighted values, then a vector each of weights and weighted offsets.
