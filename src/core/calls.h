@@ -28,6 +28,10 @@ struct Side {
   constexpr uint8_t* Vector(int64_t page, int head, int64_t token) const {
     return data + page * page_stride + head * head_stride + token * token_stride;
   }
+  // Whether every vector lies at a multiple of this power of two.
+  bool IsAlignedTo(int bytes) const {
+    return (reinterpret_cast<uintptr_t>(data) | page_stride | head_stride | token_stride) % bytes == 0;
+  }
   // oracle[fp8-scales]: cache_kernels.cu:381-386
   constexpr float Scale(int head) const {
     return scales == nullptr ? 1.0F : scales[head * scale_stride];

@@ -26,7 +26,9 @@ absl::StatusOr<DecodePlan> Plan(const AttendCall& call, const Execution& executi
 absl::Status Store(const StoreCall& call, const Execution& execution) {
   const StoreParams params = PlanStore(call, execution.health);
   const int blocks = CeilDiv(call.slots.count * call.cache.kv_heads, kStoreThreads >> params.group_shift);
-  return Launch(GetStoreKernel(call.keys.dtype), params, {dim3(blocks), kStoreThreads}, execution);
+  KVFOLD_ASSIGN_OR_RETURN(const Gpu gpu, FindGpu(execution));
+  const dim3 grid(blocks, blocks <= gpu.multiprocessors ? 2 : 1);
+  return Launch(GetStoreKernel(params), params, {grid, kStoreThreads}, execution);
 }
 
 absl::Status Load(const LoadCall& call, const Execution& execution) {
@@ -47,7 +49,7 @@ absl::Status Attend(const AttendCall& call, const Execution& execution) {
   KVFOLD_RETURN_IF_ERROR(Launch(GetDecodeKernel(plan.variant), plan.params,
                                 {dim3(plan.blocks), plan.warps * kWarpThreads, plan.shared_bytes},
                                 execution));
-  return Launch(GetCombineKernel(), plan.params, {dim3(plan.Teams()), kCombineWarps * kWarpThreads},
+  return Launch(GetCombineKernel(), plan.params, {dim3(plan.combine_blocks), kCombineWarps * kWarpThreads},
                 execution);
 }
 

@@ -99,21 +99,21 @@ struct CodebookReader {
   };
 
   template <int kCount>
-  static KVFOLD_DEVICE Codes<kCount> Load(const Source& source, uint32_t vector, int chunk,
+  static KVFOLD_DEVICE Codes<kCount> Load(const Source& source, Place vector, int chunk,
                                           int first) {
     constexpr int kChunkBytes = kTurboBlockDim * kBits / 8;
     if constexpr (kFamily == Family::kTurbo) {
-      vector += chunk * (kBlockHeaderBytes + kChunkBytes) + kBlockHeaderBytes;
+      vector.offset += chunk * (kBlockHeaderBytes + kChunkBytes) + kBlockHeaderBytes;
     } else {
       // A vector shorter than the chunk repeats, so that its squares add up to a known multiple.
-      vector += chunk * kChunkBytes;
+      vector.offset += chunk * kChunkBytes;
       if (source.coded_dim < kTurboBlockDim) first &= source.coded_dim - 1;
     }
     Codes<kCount> codes = {LoadRun<kCount * kLowBits / 8>(vector + first / 8 * kLowBits), {}};
     if constexpr (kHasHighPlane) {
-      const uint32_t high = vector + kTurboLowPlaneBytes + first / 8;
+      const Place high = vector + kTurboLowPlaneBytes + first / 8;
       if (kCount == 16 && source.even) {
-        codes.high.words[0] = Shared<uint16_t>(high);
+        codes.high.words[0] = Shared<uint16_t>(high.Address());
       } else {
         codes.high = LoadRun<kCount / 8>(high);
       }

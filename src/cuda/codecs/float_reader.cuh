@@ -17,11 +17,11 @@ struct FloatReader {
   using Codes = Run<kCount * kBits / 8>;
 
   template <int kCount>
-  static KVFOLD_DEVICE Codes<kCount> Load(const Source& source, uint32_t vector, int chunk,
+  static KVFOLD_DEVICE Codes<kCount> Load(const Source& source, Place vector, int chunk,
                                           int first) {
     constexpr int kBytes = kCount * kBits / 8;
-    const uint32_t address = vector + (chunk * kTurboBlockDim + first) * (kBits / 8);
-    return source.aligned ? LoadAlignedRun<kBytes>(address) : LoadRun<kBytes>(address);
+    const Place place = vector + (chunk * kTurboBlockDim + first) * (kBits / 8);
+    return source.aligned ? LoadAlignedRun<kBytes>(place.Address()) : LoadRun<kBytes>(place);
   }
 
   // Bytes past a vector's end may spell NaN, which a zero in the query would not cancel.

@@ -35,7 +35,7 @@ template <Sides kSide, int kRow, int kDim>
 class SideReader {
  public:
   KVFOLD_DEVICE SideReader(const Layout& layout, const ReaderParams& params, uint32_t shared)
-      : layout_(layout), params_(params), table_(shared + params.table_offset + 4 * Lane()) {}
+      : layout_(layout), params_(params), table_(Uniform(shared + params.table_offset) + 4 * Lane()) {}
 
   KVFOLD_DEVICE Source source() const {
     if constexpr (kRow == kAnyCodec) {

@@ -28,7 +28,6 @@ KVFOLD_DEVICE void Hadamard(float (&x)[kCount], int lanes) {
       if ((i & step) == 0) Butterfly(x[i], x[i + step]);
     }
   }
-#pragma unroll 1
   for (int bit = 1; bit < lanes; bit *= 2) {
     const float sign = (Lane() & bit) != 0 ? -1.0F : 1.0F;
 #pragma unroll

@@ -30,13 +30,13 @@ struct Source {
   uint32_t table;  // This lane's column of the pair table.
 
   // The f16 scale of a block, and above it the next two bytes: kMinmax's minimum.
-  KVFOLD_DEVICE __half2 Scales(uint32_t vector, int block) const {
-    const uint32_t address = vector + block * block_bytes + scale_offset;
-    if (!even) return BitCast<__half2>(LoadRun<4>(address));
-    return {Shared<__half>(address), Shared<__half>(address + 2)};
+  KVFOLD_DEVICE __half2 Scales(Place vector, int block) const {
+    const Place place = vector + block * block_bytes + scale_offset;
+    if (!even) return BitCast<__half2>(LoadRun<4>(place));
+    return {Shared<__half>(place.Address()), Shared<__half>(place.Address() + 2)};
   }
 
-  KVFOLD_DEVICE float Scale(uint32_t vector, int block) const {
+  KVFOLD_DEVICE float Scale(Place vector, int block) const {
     return __low2float(Scales(vector, block));
   }
 };

@@ -10,24 +10,77 @@ namespace kvfold::cuda {
 namespace {
 
 constexpr int kPieceBytes = 16;
+// Below this a bulk copy costs more instructions than the pieces that it replaces.
+constexpr int kSmallestBulkRow = 256;
 
-// The largest power of two, up to a piece, that divides the address of every vector.
-int Alignment(const Side& side) {
-  const uint64_t bits = reinterpret_cast<uintptr_t>(side.data) | side.page_stride |
-                        side.head_stride | side.token_stride | kPieceBytes;
-  return 1 << std::countr_zero(bits);
+// One plane of a cache, as a crew sees it.
+struct PlaneView {
+  const Side& side;
+  int vector_bytes;
+  int crew;
+  int kv_heads;
+
+  bool HeadsAdjoin() const { return side.head_stride == vector_bytes; }
+  int RowBytes() const { return HeadsAdjoin() ? crew * vector_bytes : vector_bytes; }
+  // Every bit that can be set in the address of a page's part for one crew.
+  uint64_t StartBits() const {
+    return reinterpret_cast<uintptr_t>(side.data) | side.page_stride |
+           (crew < kv_heads ? crew * side.head_stride : 0);
+  }
+  int RowAlignment() const {
+    return 1 << std::countr_zero(StartBits() | side.token_stride | kPieceBytes);
+  }
+  bool TilesAreRuns() const {
+    return side.token_stride == RowBytes() && StartBits() % kPieceBytes == 0;
+  }
+  // Whether rows laid end to end would put a reader's single words in the same few banks.
+  bool RowsShareBanks() const { return RowBytes() % 64 == 0 && !side.IsAlignedTo(kPieceBytes); }
+  bool RowsAreRuns() const {
+    return RowAlignment() == kPieceBytes && RowBytes() % kPieceBytes == 0;
+  }
+};
+
+int PlaneCount(const Cache& cache) { return cache.slot_bytes > 0 ? 1 : 2; }
+
+PlaneView ViewOf(const Cache& cache, int plane, int crew) {
+  const Side& side = plane == 0 ? cache.key : cache.value;
+  return {side, cache.slot_bytes > 0 ? cache.slot_bytes : side.layout.bytes, crew, cache.kv_heads};
 }
 
-bool TilesAreRuns(const Side& side, int row_bytes) {
-  return side.token_stride == row_bytes &&
-         (reinterpret_cast<uintptr_t>(side.data) | side.page_stride | side.head_stride) %
-                 kPieceBytes ==
-             0;
+template <typename Test>
+bool EveryPlane(const Cache& cache, int crew, Test test) {
+  return test(ViewOf(cache, 0, crew)) && test(ViewOf(cache, PlaneCount(cache) - 1, crew));
 }
 
-bool RowsWander(const Side& side, int page_size) {
-  return side.page_stride % kPieceBytes != 0 ||
-         (page_size % kTileTokens != 0 && side.token_stride % kPieceBytes != 0);
+CopyKind ChooseCopy(const Cache& cache, int crew, const Gpu& gpu) {
+  const bool runs = cache.page_size % kTileTokens == 0 &&
+                    EveryPlane(cache, crew, [](const PlaneView& plane) { return plane.TilesAreRuns(); });
+  if (!gpu.HasSm90Features()) return runs ? CopyKind::kRun : CopyKind::kRows;
+  const bool bulk_rows = crew > 1 && EveryPlane(cache, crew, [](const PlaneView& plane) {
+    return plane.RowsAreRuns() && plane.RowBytes() >= kSmallestBulkRow;
+  });
+  const bool conflicts = EveryPlane(cache, crew, [](const PlaneView& plane) { return plane.RowsShareBanks(); });
+  if (runs && !(bulk_rows && conflicts)) return CopyKind::kBulk;
+  return bulk_rows ? CopyKind::kBulkRows : CopyKind::kRows;
+}
+
+Plane PlanPlane(const PlaneView& view, const TileLayout& tiles, int offset) {
+  Plane plane = {};
+  plane.row_bytes = view.RowBytes();
+  plane.offset = offset;
+  plane.head_pitch = view.crew > 1 ? static_cast<int>(view.side.head_stride) : 0;
+  plane.row_stride = tiles.within_pages ? view.side.token_stride : 0;
+  if (tiles.copy == CopyKind::kBulk || tiles.copy == CopyKind::kRun) {
+    plane.pitch = plane.row_bytes;
+    plane.bytes = kTileTokens * view.crew * view.vector_bytes;
+  } else {
+    // An odd number of pieces spreads a tile's rows over the banks.
+    const int pieces = CeilDiv(plane.row_bytes + kPieceBytes - view.RowAlignment(), kPieceBytes) | 1;
+    plane.pitch = pieces * kPieceBytes;
+    plane.bytes = kTileTokens * plane.pitch;
+    plane.inverse_pieces = CeilDiv(1 << kInversePiecesShift, pieces);
+  }
+  return plane;
 }
 
 // Readers take whole chunks and whole words, so they look past the end of a vector.
@@ -38,46 +91,46 @@ int Overreach(const Layout& layout, int dim) {
 
 }  // namespace
 
-TileLayout PlanTiles(const Cache& cache, int dim, const Gpu& gpu) {
-  const bool interleaved = cache.slot_bytes > 0;
-  const std::array sides = {&cache.key, &cache.value};
+bool IsTokenMajor(const Cache& cache) {
+  return EveryPlane(cache, 1, [](const PlaneView& plane) { return plane.HeadsAdjoin(); });
+}
+
+bool CanShareTiles(const Cache& cache) {
+  return IsTokenMajor(cache) ||
+         (cache.page_size == kTileTokens && EveryPlane(cache, 1, [](const PlaneView& plane) {
+            return plane.TilesAreRuns() && plane.side.head_stride == kTileTokens * plane.vector_bytes;
+          }));
+}
+
+TileLayout PlanTiles(const Cache& cache, int dim, int crew, const Gpu& gpu) {
   TileLayout tiles = {};
-  tiles.plane_count = interleaved ? 1 : 2;
-  tiles.value_offset = interleaved ? cache.key.layout.bytes : 0;
+  tiles.copy = ChooseCopy(cache, crew, gpu);
+  tiles.within_pages = cache.page_size % kTileTokens == 0;
+  tiles.rows_wander = tiles.copy == CopyKind::kRows && !EveryPlane(cache, crew, [&](const PlaneView& plane) {
+    return (plane.side.page_stride | (tiles.within_pages ? 0 : plane.side.token_stride)) % kPieceBytes == 0;
+  });
+  tiles.crew = crew;
+  tiles.duty_period = tiles.IsBulk() ? crew : 1;
+  tiles.idle_stages = crew > 1 ? 1 : 0;
+  tiles.plane_count = PlaneCount(cache);
+  tiles.value_offset = cache.slot_bytes > 0 ? cache.key.layout.bytes : 0;
   tiles.by_page_size = Divider(cache.page_size);
 
-  tiles.within_pages = cache.page_size % kTileTokens == 0;
-
-  bool runs = tiles.within_pages;
+  int offset = tiles.copy == CopyKind::kRows ? crew * kStageHeaderBytes : 0;
   for (int i = 0; i < tiles.plane_count; ++i) {
-    tiles.planes[i].row_bytes = interleaved ? cache.slot_bytes : sides[i]->layout.bytes;
-    runs = runs && TilesAreRuns(*sides[i], tiles.planes[i].row_bytes);
-    tiles.rows_wander = tiles.rows_wander || RowsWander(*sides[i], cache.page_size);
+    const PlaneView view = ViewOf(cache, i, crew);
+    tiles.planes[i] = PlanPlane(view, tiles, offset);
+    offset += tiles.planes[i].bytes;
+    tiles.bulk_bytes += kTileTokens * crew * view.vector_bytes;
   }
-  tiles.copy = !runs ? CopyKind::kRows : gpu.HasSm90Features() ? CopyKind::kBulk : CopyKind::kRun;
-
-  int offset = runs ? 0 : kStageHeaderBytes;
-  for (int i = 0; i < tiles.plane_count; ++i) {
-    Plane& plane = tiles.planes[i];
-    // An odd number of pieces spreads a tile's rows over the banks.
-    const int pieces = CeilDiv(plane.row_bytes + kPieceBytes - Alignment(*sides[i]), kPieceBytes) | 1;
-    plane.offset = offset;
-    plane.pitch = runs ? plane.row_bytes : pieces * kPieceBytes;
-    plane.inverse_pieces = CeilDiv(1 << kInversePiecesShift, pieces);
-    plane.row_stride = tiles.within_pages ? sides[i]->token_stride : 0;
-    offset += kTileTokens * plane.pitch;
-  }
-  if (interleaved) tiles.planes[1].offset = offset;
-  tiles.tile_bytes = offset;
   const Layout& key = cache.key.layout;
   const Layout& value = cache.value.layout;
   tiles.stage_bytes = RoundUp(offset + std::max(Overreach(key, dim), Overreach(value, dim)), kPieceBytes);
 
-  const int key_table = PairTableBytes(key.family, key.bits);
   const bool share_table = cache.key.codec == cache.value.codec;
-  tiles.key = {cache.key.codec, 0, Alignment(cache.key) == kPieceBytes};
-  tiles.value = {cache.value.codec, share_table ? 0 : key_table,
-                 Alignment(cache.value) == kPieceBytes};
+  tiles.key = {cache.key.codec, 0, cache.key.IsAlignedTo(kPieceBytes)};
+  tiles.value = {cache.value.codec, share_table ? 0 : PairTableBytes(key.family, key.bits),
+                 cache.value.IsAlignedTo(kPieceBytes)};
   tiles.table_bytes = tiles.value.table_offset + PairTableBytes(value.family, value.bits);
   return tiles;
 }

@@ -1,4 +1,6 @@
-// How a tile, 16 tokens of one head, gets from the cache into a stage of shared memory.
+// How a tile, 16 tokens of a few neighbouring heads, gets from the cache into a stage of shared
+// memory. A crew has one warp for each of those heads. Larger crews make longer copies, which is
+// what token-major caches need and what DRAM likes.
 #ifndef SRC_CUDA_CODECS_TILE_LAYOUT_H_
 #define SRC_CUDA_CODECS_TILE_LAYOUT_H_
 
@@ -13,42 +15,56 @@
 namespace kvfold::cuda {
 
 enum class CopyKind : uint8_t {
-  kBulk,  // A tile is one aligned run of bytes per plane, moved by the copy engine.
-  kRun,   // The same, moved in 16-byte pieces.
-  kRows,  // Each token is found on its own, and lands as far from a multiple of 16 as it was.
+  kBulk,      // A tile is one aligned run of bytes per plane, moved by the copy engine.
+  kBulkRows,  // Each token is such a run.
+  kRun,       // As kBulk, but moved by the crew in 16-byte pieces.
+  kRows,      // Each token is moved in pieces, and lands as far from a multiple of 16 as it was.
 };
 
-inline constexpr int kInversePiecesShift = 20;
+inline constexpr int kInversePiecesShift = 24;
 
 // Bytes that are copied together: whole slots, or else keys and then values.
 struct Plane {
   int row_bytes;
-  int offset;  // Of its first row in a stage.
-  int pitch;   // Between its rows in a stage.
+  int bytes;           // Of the whole plane in a stage.
+  int offset;          // Of the plane in a stage.
+  int pitch;           // Between tokens in a stage.
+  int head_pitch;      // Between heads in a stage.
   int inverse_pieces;  // 2^kInversePiecesShift over the 16-byte pieces in a pitch.
-  int64_t row_stride;  // In the cache, or 0 if rows are found one by one.
+  int64_t row_stride;  // Between tokens in the cache, or 0 if they are found one by one.
 };
 
-// With kRows, a stage starts with one byte per plane and row: how far into its pitch the row lies.
+// With kRows, a stage starts with a header for each warp: one byte per plane and row, for how far
+// into its pitch the row lies.
 inline constexpr int kStageHeaderBytes = 2 * kTileTokens;
 
 struct TileLayout {
   CopyKind copy;
   bool within_pages;  // Whether every tile lies in one page.
-  bool rows_wander;  // Whether a row's place in a stage can change from tile to tile.
+  bool rows_wander;   // Whether a row's place in a stage can change from tile to tile.
+  int crew;
+  int duty_period;  // Its warps take turns to order bulk copies, but share the work of other ones.
+  int idle_stages;  // Those of its ring that wait for its slowest warp.
   int plane_count;
   std::array<Plane, 2> planes;
-  int value_offset;  // Within a row of the last plane.
-  int tile_bytes;
+  int value_offset;  // Within a head's bytes in the last plane.
+  int bulk_bytes;    // What the copy engine brings to a stage.
   int stage_bytes;
   Divider by_page_size;
   ReaderParams key;
   ReaderParams value;
   int table_bytes;  // The pair tables, which start shared memory.
+
+  constexpr bool IsBulk() const { return copy == CopyKind::kBulk || copy == CopyKind::kBulkRows; }
 };
 
-// `dim` is the vector size that the kernel was compiled for.
-TileLayout PlanTiles(const Cache& cache, int dim, const Gpu& gpu);
+// Whether the cache's heads follow each other directly, token by token.
+bool IsTokenMajor(const Cache& cache);
+// Whether they do so token by token or tile by tile. Otherwise a crew is one warp.
+bool CanShareTiles(const Cache& cache);
+
+// `dim` is the vector size that the kernel was compiled for. `crew` divides the KV heads.
+TileLayout PlanTiles(const Cache& cache, int dim, int crew, const Gpu& gpu);
 
 }  // namespace kvfold::cuda
 

@@ -1,4 +1,5 @@
-// A warp's own pipeline of tiles, from the cache through a ring of stages in shared memory.
+// A crew's pipeline of tiles, from the cache through a ring of stages in shared memory. Every warp of
+// the crew makes the same calls.
 #ifndef SRC_CUDA_CODECS_TILE_RING_CUH_
 #define SRC_CUDA_CODECS_TILE_RING_CUH_
 
@@ -12,11 +13,11 @@
 
 namespace kvfold::cuda {
 
-// The tiles that start at tokens first, first + step, ... below `end`, of one head.
+// The tiles that start at tokens first, first + step, ... below `end`.
 struct TileWalk {
   const int32_t* pages;  // The sequence's row of the page table.
-  int head;
-  KeyRange keys;  // No page that holds none of these is touched.
+  int first_head;        // Of the crew.
+  KeyRange keys;         // No page that holds none of these is touched.
   int first;
   int step;
   int end;
@@ -32,36 +33,45 @@ struct TileRows {
 
 class TileRing {
  public:
+  // `seat` is this warp's place in its crew. The block must synchronise before the ring is used.
   KVFOLD_DEVICE TileRing(const Cache& cache, const TileLayout& tiles, int stages, uint32_t buffers,
-                         uint32_t barriers)
-      : cache_(cache), tiles_(tiles), stages_(stages), buffers_(buffers), barriers_(barriers) {
-    if (Lane() < stages) BarrierOf(Lane()).Init(tiles.copy == CopyKind::kBulk ? 1 : kLanes);
+                         uint32_t barriers, int seat)
+      : cache_(cache), tiles_(tiles), stages_(stages), buffers_(Uniform(buffers)), barriers_(Uniform(barriers)), seat_(seat) {
+    if (seat == 0 && Lane() < stages) {
+      Full(Lane()).Init(tiles.IsBulk() ? 1 : tiles.crew * kLanes);
+      Empty(Lane()).Init(tiles.crew);
+    }
     FenceAsync();
-    __syncwarp();
   }
 
-  // Fills the ring. The previous walk must have ended.
+  // Fills the ring. The whole crew must have ended its previous walk.
   KVFOLD_DEVICE void Start(const TileWalk& walk) {
-    next_ = walk.first;
+    const int first_duty = tiles_.IsBulk() ? seat_ : 0;
     holder_ = kLanes;
     bad_page_ = 0;
-    int stage = stage_;
+    SetNext(walk, walk.first + first_duty * walk.step);
 #pragma unroll 1
-    for (int i = 0; i < stages_ && next_ < walk.end; ++i) {
-      CopyNext(walk, stage);
-      if (++stage == stages_) stage = 0;
+    for (int i = first_duty; i < stages_ && next_ < walk.end; i += tiles_.duty_period) {
+      CopyNext(walk, stage_ + i - (stage_ + i < stages_ ? 0 : stages_));
     }
   }
 
   // Waits for the next tile, and gives the address of its stage.
   KVFOLD_DEVICE uint32_t Acquire() const {
-    BarrierOf(stage_).Wait(parity_);
+    Full(stage_).Wait(parity_);
     return BufferOf(stage_);
   }
 
-  KVFOLD_DEVICE void Release(const TileWalk& walk) {
+  // A crew refills the stage of the tile before, so that nobody waits for its slowest warp.
+  KVFOLD_DEVICE void Release(const TileWalk& walk, int token) {
     __syncwarp();
-    if (next_ < walk.end) CopyNext(walk, stage_);
+    if (Lane() == 0) Empty(stage_).Arrive();
+    if (token == due_) {
+      const bool wraps = stage_ < tiles_.idle_stages;
+      const int stage = wraps ? stages_ - 1 : stage_ - tiles_.idle_stages;
+      if (tiles_.crew > 1) Empty(stage).Wait(wraps ? parity_ ^ 1 : parity_);
+      CopyNext(walk, stage);
+    }
     if (++stage_ == stages_) {
       stage_ = 0;
       parity_ ^= 1;
@@ -72,14 +82,11 @@ class TileRing {
   KVFOLD_DEVICE TileRows Locate(uint32_t stage, int first, int last) const {
     const auto locate = [&](int plane, int row) -> uint32_t {
       row = min(max(row, first), last);
-      const Plane& rows = plane == 0 ? tiles_.planes[0] : tiles_.planes[1];
-      const bool shifted = tiles_.copy == CopyKind::kRows;
-      return rows.offset + row * rows.pitch +
-             (shifted ? Shared<uint8_t>(stage + plane * kTileTokens + row) : 0);
+      const Plane& rows = tiles_.planes[plane];
+      return rows.offset + seat_ * rows.head_pitch + row * rows.pitch +
+             (tiles_.copy == CopyKind::kRows ? Header(stage, plane, row) : 0);
     };
-    const auto value = [&](int row) {
-      return locate(tiles_.plane_count - 1, row) + tiles_.value_offset;
-    };
+    const auto value = [&](int row) { return locate(tiles_.plane_count - 1, row) + tiles_.value_offset; };
     const int g = LaneRow();
     const int t = LaneInRow();
     __syncwarp();  // Other lanes wrote the header.
@@ -88,17 +95,23 @@ class TileRing {
             {value(2 * t), value(2 * t + 1), value(2 * t + 8), value(2 * t + 9)}};
   }
 
-  // Whether the walk met a page outside the cache. Page 0 was read in its place.
-  KVFOLD_DEVICE bool MetBadPage() const { return __any_sync(kAllLanes, bad_page_) != 0; }
+  // Whether this lane met a page outside the cache. Page 0 was read in its place.
+  KVFOLD_DEVICE bool MetBadPage() const { return bad_page_ != 0; }
 
  private:
-  KVFOLD_DEVICE Barrier BarrierOf(int stage) const { return {barriers_ + stage * Barrier::kBytes}; }
+  KVFOLD_DEVICE Barrier Full(int stage) const { return {barriers_ + 2 * stage * Barrier::kBytes}; }
+  KVFOLD_DEVICE Barrier Empty(int stage) const { return {Full(stage).address + Barrier::kBytes}; }
   KVFOLD_DEVICE uint32_t BufferOf(int stage) const { return buffers_ + stage * tiles_.stage_bytes; }
+  KVFOLD_DEVICE uint8_t& Header(uint32_t stage, int plane, int row) const {
+    return Shared<uint8_t>(stage + seat_ * kStageHeaderBytes + plane * kTileTokens + row);
+  }
 
   // Each lane finds one of the next 32 tiles or, if tiles can straddle pages, of the next 32 rows.
+  // oracle[decode-paging]
   KVFOLD_DEVICE void LookAhead(const TileWalk& walk) {
-    int token = next_ + Lane() * walk.step;
-    if (!tiles_.within_pages) token = next_ + Lane() / kTileTokens * walk.step + Lane() % kTileTokens;
+    const int step = walk.step * tiles_.duty_period;
+    int token = next_ + Lane() * step;
+    if (!tiles_.within_pages) token = next_ + Lane() / kTileTokens * step + Lane() % kTileTokens;
     token = min(max(token, walk.keys.begin), walk.keys.end - 1);
     if (tiles_.within_pages) token &= -kTileTokens;
     const int index = tiles_.by_page_size.Divide(token);
@@ -107,67 +120,87 @@ class TileRing {
       bad_page_ = 1;
       page = 0;
     }
-    found_[0] = cache_.key.Vector(page, walk.head, token - index * cache_.page_size);
-    found_[1] = cache_.value.Vector(page, walk.head, token - index * cache_.page_size);
+    const auto offset = static_cast<uint32_t>(token - index * cache_.page_size);
+    found_[0] = cache_.key.Vector(page, walk.first_head, offset);
+    found_[1] = cache_.value.Vector(page, walk.first_head, offset);
     holder_ = 0;
+  }
+
+  KVFOLD_DEVICE void SetNext(const TileWalk& walk, int token) {
+    next_ = token;
+    due_ = token < walk.end ? token - (stages_ - tiles_.idle_stages) * walk.step : -1;
   }
 
   KVFOLD_DEVICE void CopyNext(const TileWalk& walk, int stage) {
     if (holder_ == kLanes) [[unlikely]] LookAhead(walk);
-    const uint32_t buffer = BufferOf(stage);
-    const Barrier barrier = BarrierOf(stage);
     if (tiles_.copy == CopyKind::kBulk) [[likely]] {
-      if (Lane() == holder_) {
-        const Plane& values = tiles_.planes[1];
-        barrier.ArriveExpecting(tiles_.tile_bytes);
-        CopyBulk(buffer, found_[0], values.offset, barrier);
-        if (tiles_.plane_count > 1) {
-          CopyBulk(buffer + values.offset, found_[1], kTileTokens * values.pitch, barrier);
-        }
-      }
-      ++holder_;
+      if (Lane() == holder_) CopyWholeTile(BufferOf(stage), Full(stage));
     } else {
-      const int row = Lane() % kTileTokens;
-#pragma unroll 1
-      for (int i = 0; i < tiles_.plane_count; ++i) {
-        const Plane& plane = tiles_.planes[i];
-        const uint8_t* source = Shuffle(i == 0 ? found_[0] : found_[1], holder_ + (tiles_.within_pages ? 0 : row));
-        if (tiles_.copy == CopyKind::kRun) {
-          CopyRun(buffer + plane.offset, source, kTileTokens * plane.pitch);
-        } else {
-          CopyRows(buffer, i, plane, source + row * plane.row_stride);
-        }
-      }
-      barrier.ArriveAfterPieces();
-      holder_ += tiles_.within_pages ? 1 : kTileTokens;
+      CopyInParts(BufferOf(stage), Full(stage));
     }
-    next_ += walk.step;
+    holder_ += tiles_.within_pages ? 1 : kTileTokens;
+    SetNext(walk, next_ + walk.step * tiles_.duty_period);
+  }
+
+  KVFOLD_DEVICE void CopyWholeTile(uint32_t buffer, Barrier full) const {
+    full.ArriveExpecting(tiles_.bulk_bytes);
+    CopyBulk(buffer, found_[0], tiles_.planes[0].bytes, full);
+    if (tiles_.plane_count > 1) {
+      CopyBulk(buffer + tiles_.planes[1].offset, found_[1], tiles_.planes[1].bytes, full);
+    }
+  }
+
+  KVFOLD_DEVICE void CopyInParts(uint32_t buffer, Barrier full) const {
+    const int row = Lane() % kTileTokens;
+    if (tiles_.IsBulk() && Lane() == 0) full.ArriveExpecting(tiles_.bulk_bytes);
+#pragma unroll 1
+    for (int i = 0; i < tiles_.plane_count; ++i) {
+      const Plane& plane = tiles_.planes[i];
+      const uint32_t destination = buffer + plane.offset;
+      const uint8_t* found = Shuffle(i == 0 ? found_[0] : found_[1], holder_ + (tiles_.within_pages ? 0 : row));
+      if (tiles_.copy == CopyKind::kRun) {
+        CopyRun(destination, found, plane.bytes);
+        continue;
+      }
+      const uint8_t* source = found + row * plane.row_stride;
+      if (tiles_.copy == CopyKind::kRows) {
+        if (Lane() < kTileTokens) Header(buffer, i, row) = Misalignment(source);
+        CopyRows(destination, source, plane);
+      } else if (Lane() < kTileTokens) {
+        CopyBulk(destination + row * plane.pitch, source, plane.row_bytes, full);
+      }
+    }
+    if (!tiles_.IsBulk()) full.ArriveAfterPieces();
+  }
+
+  KVFOLD_DEVICE void CopyRun(uint32_t destination, const uint8_t* source, int bytes) const {
+#pragma unroll 1
+    for (int i = 16 * (seat_ * kLanes + Lane()); i < bytes; i += 16 * kLanes * tiles_.crew) {
+      CopyPiece(destination + i, source + i);
+    }
+  }
+
+  // Lane r has the address of row r. Neighbouring lanes copy neighbouring pieces, of which a tile
+  // has `pitch`.
+  KVFOLD_DEVICE void CopyRows(uint32_t destination, const uint8_t* row_of_lane, const Plane& plane) const {
+#pragma unroll 1
+    for (int first = seat_ * kLanes; first < plane.pitch; first += kLanes * tiles_.crew) {
+      const int piece = first + Lane();
+      const int row = piece * plane.inverse_pieces >> kInversePiecesShift;
+      const uint8_t* start = Shuffle(row_of_lane, row);
+      const int skip = 16 * piece - row * plane.pitch - Misalignment(start);
+      if (row < kTileTokens && skip < plane.row_bytes) {
+        CopyPiece(destination + 16 * piece, start + skip, min(plane.row_bytes - skip, 16));
+      }
+    }
   }
 
   static KVFOLD_DEVICE const uint8_t* Shuffle(const uint8_t* pointer, int lane) {
     return BitCast<const uint8_t*>(__shfl_sync(kAllLanes, BitCast<uint64_t>(pointer), lane));
   }
 
-  static KVFOLD_DEVICE void CopyRun(uint32_t destination, const uint8_t* source, int bytes) {
-#pragma unroll 1
-    for (int i = 16 * Lane(); i < bytes; i += 16 * kLanes) CopyPiece(destination + i, source + i);
-  }
-
-  // Lane r has the address of row r. Neighbouring lanes copy neighbouring pieces.
-  static KVFOLD_DEVICE void CopyRows(uint32_t buffer, int index, const Plane& plane,
-                                     const uint8_t* row_of_lane) {
-    const auto misalignment = [](const uint8_t* row) { return static_cast<int>(BitCast<uint64_t>(row) % 16); };
-    if (Lane() < kTileTokens) Shared<uint8_t>(buffer + index * kTileTokens + Lane()) = misalignment(row_of_lane);
-#pragma unroll 1
-    for (int first = 0; first < plane.pitch; first += kLanes) {  // A tile has `pitch` pieces.
-      const int piece = first + Lane();
-      const int row = piece * plane.inverse_pieces >> kInversePiecesShift;
-      const uint8_t* start = Shuffle(row_of_lane, row);
-      const int skip = 16 * piece - row * plane.pitch - misalignment(start);
-      if (row < kTileTokens && skip < plane.row_bytes) {
-        CopyPiece(buffer + plane.offset + 16 * piece, start + skip, min(plane.row_bytes - skip, 16));
-      }
-    }
+  static KVFOLD_DEVICE int Misalignment(const uint8_t* pointer) {
+    return static_cast<int>(BitCast<uint64_t>(pointer) % 16);
   }
 
   const Cache& cache_;
@@ -175,9 +208,11 @@ class TileRing {
   int stages_;
   uint32_t buffers_;
   uint32_t barriers_;
+  int seat_;
   int stage_ = 0;  // The one that Acquire gives.
   uint32_t parity_ = 0;
-  int next_ = 0;  // The first token of the next tile to copy.
+  int next_ = 0;                  // The first token of the next tile that this warp copies.
+  int due_ = 0;                   // That of the tile after which it does so.
   const uint8_t* found_[2] = {};  // What LookAhead found, for each plane.
   int holder_ = 0;                // The lane that found the next tile.
   int bad_page_ = 0;

@@ -23,12 +23,12 @@ struct UniformReader {
 
   // oracle[q4-0-read]: ggml-quants.c:459-477
   template <int kCount>
-  static KVFOLD_DEVICE Codes<kCount> Load(const Source& /*source*/, uint32_t vector, int chunk,
+  static KVFOLD_DEVICE Codes<kCount> Load(const Source& /*source*/, Place vector, int chunk,
                                           int first) {
     constexpr int kBytes = kCount * kStride / 8;
     if constexpr (kIsBlock) {
       constexpr int kCodeBytes = kIntBlockDim * kBits / 8;
-      const uint32_t codes = vector + chunk * (kBlockHeaderBytes + kCodeBytes) + kBlockHeaderBytes;
+      const Place codes = vector + chunk * (kBlockHeaderBytes + kCodeBytes) + kBlockHeaderBytes;
       const auto index = static_cast<uint32_t>(first);
       return LoadRun<kBytes>(codes + index % kCodeBytes, static_cast<int>(index / kCodeBytes * 4));
     } else {

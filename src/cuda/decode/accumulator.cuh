@@ -18,7 +18,7 @@ struct ValueScales {
   float bias[2];   // What the middle code stands for.
 };
 
-KVFOLD_DEVICE ValueScales ReadValueScales(const Source& source, const uint32_t (&vectors)[2]) {
+KVFOLD_DEVICE ValueScales ReadValueScales(const Source& source, const Place (&vectors)[2]) {
   ValueScales scales = {{1, 1}, {1, 1}, {0, 0}};
   if (IsFloat(source.family)) return scales;
 #pragma unroll
@@ -80,8 +80,8 @@ class Accumulator {
 
   // Values are the MMA's a, transposed: lane 4g + t sums the g-th eighth of each chunk.
   template <typename ValueReader>
-  KVFOLD_DEVICE void AddValues(const Source& source, const uint32_t (&vectors)[4],
-                               const uint32_t (&scale_vectors)[2], const ValueScales& scales,
+  KVFOLD_DEVICE void AddValues(const Source& source, const Place (&vectors)[4],
+                               const Place (&scale_vectors)[2], const ValueScales& scales,
                                const PerKey& weights) {
     constexpr Family kFamily = ValueReader::kFamily;
     constexpr Operand kOperand = ValueReader::kOperand;
@@ -113,7 +113,7 @@ class Accumulator {
       uint32_t values[2][kCount];
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
-        const auto load = [&](uint32_t vector) {
+        const auto load = [&](Place vector) {
           return ValueReader::template Load<kCount>(source, vector, chunk, LaneRow() * kCount);
         };
         ValueReader::template Across<kCount>(source, load(vectors[2 * half]),

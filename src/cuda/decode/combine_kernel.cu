@@ -1,6 +1,7 @@
-// Joins the partial results of the items that decode split among ranges. There is a block for each
-// team, and those of an item's later ranges share its rows.
-#include "src/core/arithmetic.h"
+// Joins the partial results of the items that decode split among ranges. An item's later ranges each
+// left a record of it, and the blocks that find those records share its rows.
+#include <cstdint>
+
 #include "src/cuda/decode/columns.cuh"
 #include "src/cuda/decode/params.h"
 #include "src/cuda/device/async.cuh"
@@ -9,42 +10,66 @@
 namespace kvfold::cuda {
 namespace {
 
-__global__ __launch_bounds__(kCombineWarps* kLanes) void CombineKernel(
-    const __grid_constant__ DecodeParams params) {
+constexpr int kInFlight = 9;  // So that 16 warps cover a part from each of an H100's 132 processors.
+
+// Rows rank, rank + item.later_ranges, ... of an item. A row is one span of one column.
+struct Share {
+  SplitItem item;
+  int head;
+  int rank;
+
+  KVFOLD_DEVICE Share FromLane(int lane) const {
+    const auto take = [&](int x) { return __shfl_sync(kAllLanes, x, lane); };
+    const Columns columns = {take(item.columns.first_token), take(item.columns.first), take(item.columns.count)};
+    return {{columns, take(item.first_range), take(item.later_ranges)}, take(head), take(rank)};
+  }
+};
+
+// With many parts the block's warps share them, and otherwise one warp does the row.
+KVFOLD_DEVICE void CombineRow(const DecodeParams& params, const Share& share, int column, int span,
+                              bool together, int warp) {
   __shared__ alignas(16) float exchange[kCombineWarps][PartialFloats(1, kSpanDim)];
-  const int team = static_cast<int>(blockIdx.x);
-  const int range = params.by_kv_heads.Divide(team);
-  const int head = team - range * params.call.cache.kv_heads;
-  const int spans = CeilDiv(params.call.cache.head_dim, kSpanDim);
+  const int stride = PartialFloats(params.columns, params.dim);
+  const float* first = params.PartialOf(share.head, share.item.first_range, false) + PartialFloats(column, params.dim);
+  const auto row_of_part = [&](int part) { return first + max(2 * part, 1) * stride; };
+  SoftmaxState state = Gather<kInFlight>(row_of_part, together ? warp : 0, together ? kCombineWarps : 1,
+                                         share.item.later_ranges + 1, params.dim, span);
+  if (together) {
+    __syncthreads();
+    state.Write(exchange[warp], kSpanDim, 0);
+    __syncthreads();
+    if (warp > 0) return;
+    state = Gather<kCombineWarps>([&](int other) { return exchange[other]; }, 0, 1, kCombineWarps, kSpanDim, 0);
+  }
+  const ColumnOwner owner = OwnerOf(params, share.item.columns, share.head, column);
+  WriteOutput(params.call, state, owner.token, share.head, owner.query_head, span);
+}
+
+__global__ __launch_bounds__(kCombineWarps* kLanes, 1) void CombineKernel(
+    const __grid_constant__ DecodeParams params) {
+  AllowNextKernel();
+  PreloadParams(params);
+  const int span_shift = __popc((params.dim - 1) / kSpanDim);
   const int warp = Warp();
   AwaitPreviousKernel();
-  const SplitItem item = params.split_items[team];
-  if (item.later_ranges == 0) return;
+  int turn = 0;
+  for (auto first = static_cast<int>(blockIdx.x); first < params.SplitItemCount();
+       first += kLanes * static_cast<int>(gridDim.x)) {
+    const int index = first + Lane() * static_cast<int>(gridDim.x);
+    const int range = params.by_kv_heads.Divide(index);
+    Share found = {.head = index - range * params.call.cache.kv_heads};
+    if (index < params.SplitItemCount()) found.item = params.split_items[index];
+    found.rank = range - found.item.first_range - 1;
+    const bool has_rows = found.item.later_ranges > 0 && found.rank < found.item.columns.count << span_shift;
 
-  // With many parts the warps share each row's parts, and otherwise they share the rows.
-  const int parts = item.later_ranges + 1;
-  const bool together = parts > kCombineWarps;
-  const int rank = range - item.first_range - 1;
-  for (int i = rank + (together ? 0 : warp * item.later_ranges); i < item.columns.count * spans;
-       i += item.later_ranges * (together ? 1 : kCombineWarps)) {
-    const int column = i / spans;
-    const int span = i - column * spans;
-    const auto row_of_part = [&](int part) {
-      return params.PartialOf(head, item.first_range + part, part == 0) +
-             PartialFloats(column, params.dim);
-    };
-    SoftmaxState state = Gather<kCombineWarps>(row_of_part, together ? warp : 0,
-                                   together ? kCombineWarps : 1, parts, params.dim, span);
-    if (together) {
-      state.Write(exchange[warp], kSpanDim, 0);
-      __syncthreads();
-      const auto row_of_warp = [&](int other) { return exchange[other]; };
-      if (warp == 0) state = Gather<kCombineWarps>(row_of_warp, 0, 1, kCombineWarps, kSpanDim, 0);
-      __syncthreads();
-      if (warp > 0) continue;
+    for (uint32_t lanes = __ballot_sync(kAllLanes, has_rows); lanes != 0; lanes &= lanes - 1) {
+      const Share share = found.FromLane(__ffs(static_cast<int>(lanes)) - 1);
+      const bool together = share.item.later_ranges >= kInFlight;
+      for (int row = share.rank; row < share.item.columns.count << span_shift; row += share.item.later_ranges) {
+        if (!together && turn++ % kCombineWarps != warp) continue;
+        CombineRow(params, share, row >> span_shift, row & ((1 << span_shift) - 1), together, warp);
+      }
     }
-    const ColumnOwner owner = OwnerOf(params, item.columns, head, column);
-    WriteOutput(params.call, state, owner.token, head, owner.query_head, span);
   }
 }
 

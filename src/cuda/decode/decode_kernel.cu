@@ -28,38 +28,55 @@ class TeamMember {
   KVFOLD_DEVICE TeamMember(const DecodeParams& params, uint32_t shared)
       : params_(params),
         call_(params.call),
-        shared_(shared),
+        shared_(Uniform(shared)),
         warp_(Warp()),
         local_team_(params.by_team_warps.Divide(warp_)),
-        member_(warp_ - local_team_ * params.team_warps),
-        team_(static_cast<int>(blockIdx.x) * params.teams_per_block + local_team_),
-        range_(params.by_kv_heads.Divide(team_)),
-        head_(team_ - range_ * call_.cache.kv_heads),
+        crew_(params.by_crew.Divide(warp_ - local_team_ * params.team_warps)),
+        seat_(warp_ - local_team_ * params.team_warps - crew_ * params.tiles.crew),
+        range_(params.by_head_groups.Divide(Team())),
+        head_((Team() - range_ * params.head_groups) * params.tiles.crew + seat_),
         keys_(call_.cache.key.layout, params.tiles.key, shared),
         values_(call_.cache.value.layout, params.tiles.value, shared),
-        queries_(shared + params.queries_offset + local_team_ * params.query_bytes),
-        ring_(call_.cache, params.tiles, params.stages, RingOf(warp_),
-              shared + params.barriers_offset + warp_ * params.stages * Barrier::kBytes) {}
+        queries_(shared + params.queries_offset + (local_team_ * params.tiles.crew + seat_) * params.query_bytes),
+        ring_(call_.cache, params.tiles, params.stages, RingOf(warp_ - seat_),
+              shared + params.barriers_offset + (warp_ - seat_) * params.stages * 2 * Barrier::kBytes, seat_) {}
 
   KVFOLD_DEVICE void Run() {
     if (range_ >= params_.ranges) return;
-    const bool is_scribe = member_ == 0 && Lane() == 0;
-    if (is_scribe) params_.split_items[team_].later_ranges = 0;
+    const bool is_scribe = crew_ == 0 && Lane() == 0;
+    SplitItem& split_item = params_.split_items[range_ * call_.cache.kv_heads + head_];
+    if (is_scribe) split_item = {};
     for (Schedule<kColumns> schedule(params_, range_); !schedule.Done();) {
-      const Segment segment = schedule.Next();
+      const Segment segment = schedule.Next(params_, range_);
       if (is_scribe && segment.first_range < range_) {
-        params_.split_items[team_] = {segment.columns, segment.first_range,
-                                      segment.last_range - segment.first_range};
+        split_item = {segment.columns, segment.first_range, segment.last_range - segment.first_range};
       }
+      __syncwarp();
+      if (Lane() == 0) Note() = {schedule, segment};
       Attend(segment);
       SyncTeam();
-      Finish(segment);
+      Finish(Note().segment);
+      schedule = Note().schedule;
       if (!schedule.Done()) SyncTeam();
     }
   }
 
  private:
   using Sums = Accumulator<kDim, kColumnTiles>;
+
+  struct Notes {
+    Schedule<kColumns> schedule;
+    Segment segment;
+  };
+  static_assert(sizeof(Notes) <= kNoteBytes);
+
+  KVFOLD_DEVICE Notes& Note() const {
+    return Shared<Notes>(shared_ + params_.notes_offset + warp_ * kNoteBytes);
+  }
+
+  KVFOLD_DEVICE int Team() const {
+    return static_cast<int>(blockIdx.x) * params_.teams_per_block + local_team_;
+  }
 
   KVFOLD_DEVICE uint32_t RingOf(int warp) const {
     return shared_ + params_.rings_offset + warp * params_.ring_bytes;
@@ -77,47 +94,55 @@ class TeamMember {
   KVFOLD_DEVICE void Attend(const Segment& segment) {
     const Sequence& sequence = segment.sequence;
     const TileWalk walk = {.pages = call_.page_table + segment.index * call_.page_table_stride,
-                           .head = head_,
+                           .first_head = head_ - seat_,
                            .keys = sequence.keys,
-                           .first = segment.first_token + member_ * kTileTokens,
-                           .step = params_.team_warps * kTileTokens,
-                           .end = segment.end_token};
+                           .first = Uniform(segment.first_token + crew_ * kTileTokens),
+                           .step = params_.team_crews * kTileTokens,
+                           .end = Uniform(segment.end_token)};
+    queries_.Request(params_, segment.columns, head_);
     ring_.Start(walk);
-    queries_.Write(params_, segment.columns, head_, keys_.source(), member_);
+    queries_.Write(params_, segment.columns, head_, keys_.source(), crew_);
     SyncTeam();
 
-    // Every query sees these keys, so tiles within them need no mask.
-    const KeyRange common =
-        call_.VisibleKeys(sequence.length - 1, sequence.FirstPosition(), sequence.keys.end);
     Sums sums;
-    TileRows rows = {};
-    int rows_are_stale = 1;
+    for (int token = walk.first; token < walk.end;) {
+      // Every query sees these keys, so tiles within them need no mask. The first tile is masked
+      // all the same, which keeps its logits above -inf.
+      const Sequence& noted = Note().segment.sequence;
+      const KeyRange common = call_.VisibleKeys(noted.length - 1, noted.FirstPosition(), noted.keys.end);
+      const bool inside = token >= common.begin && token + kTileTokens <= common.end;
+      const bool rows_stay = inside && !params_.tiles.rows_wander;
+      const int stop = Uniform(rows_stay ? min(walk.end, common.end - kTileTokens + 1) : token + 1);
+      const bool plain = inside && call_.softcap == 0 && call_.alibi == nullptr;
+      const int special_until = Uniform(!plain ? stop : walk.first + 1);
+      const TileRows rows = ring_.Locate(ring_.Acquire(), walk.keys.begin - token, walk.keys.end - 1 - token);
 #pragma unroll 1
-    for (int token = walk.first; token < walk.end; token += walk.step) {
-      const uint32_t stage = ring_.Acquire();
-      const bool at_edge = token < common.begin || token + kTileTokens > common.end;
-      const bool careful = at_edge || rows_are_stale;
-      if (careful) [[unlikely]] {
-        rows = ring_.Locate(stage, walk.keys.begin - token, walk.keys.end - 1 - token);
-        rows_are_stale = at_edge || params_.tiles.rows_wander;
-      }
-      AttendTile(segment, token, stage, rows, careful, sums);
-      ring_.Release(walk);
+      do {
+        AttendTile(ring_.Acquire(), rows, sums, [&](typename Sums::PerKey& logits) {
+          if (token < special_until) [[unlikely]] ApplyOptions(token, !inside || token == walk.first, logits);
+        });
+        ring_.Release(walk, token);
+        token += walk.step;
+      } while (token < stop);
     }
 
-    const uint32_t faults = (ring_.MetBadPage() ? Health::kBadPage : 0) | ScaleFaults(call_.cache, head_);
+    // This also waits until the rest of the crew has stopped reading the ring.
+    const bool bad_page = params_.tiles.crew > 1 ? SyncWarpsAny(1 + local_team_, params_.team_warps, ring_.MetBadPage())
+                                                 : __any_sync(kAllLanes, ring_.MetBadPage()) != 0;
+    const uint32_t faults = (bad_page ? Health::kBadPage : 0) | ScaleFaults(call_.cache, head_);
     if (Lane() == 0) ReportFaults(params_.health, faults);
-    sums.Write(RingOf(warp_), segment.columns.count, values_.source().family,
-               (faults | sequence.faults) != 0);
+    sums.Write(RingOf(warp_), Note().segment.columns.count, values_.source().family,
+               (faults | Note().segment.sequence.faults) != 0);
     FenceAsync();
   }
 
-  KVFOLD_DEVICE void AttendTile(const Segment& segment, int token, uint32_t stage,
-                                const TileRows& rows, bool masked, Sums& sums) const {
-    const uint32_t keys[2] = {stage + rows.keys[0], stage + rows.keys[1]};
-    const uint32_t scaled[2] = {stage + rows.scales[0], stage + rows.scales[1]};
-    const uint32_t values[4] = {stage + rows.values[0], stage + rows.values[1],
-                                stage + rows.values[2], stage + rows.values[3]};
+  template <typename Adjust>
+  KVFOLD_DEVICE void AttendTile(uint32_t stage, const TileRows& rows, Sums& sums, Adjust adjust) const {
+    // With every reader's offsets hoisted out of the loop, registers would run out.
+    const auto at = [&](uint32_t row) { return kKey == kAnyCodec ? Place{0, stage + row} : Place{stage, row}; };
+    const Place keys[2] = {at(rows.keys[0]), at(rows.keys[1])};
+    const Place scaled[2] = {at(rows.scales[0]), at(rows.scales[1])};
+    const Place values[4] = {at(rows.values[0]), at(rows.values[1]), at(rows.values[2]), at(rows.values[3])};
     typename Sums::PerKey logits;
     keys_.With([&](auto reader) { DotKeys<decltype(reader)>(keys_.source(), keys, queries_, logits); });
     const ValueScales scales = ReadValueScales(values_.source(), scaled);
@@ -127,18 +152,16 @@ class TeamMember {
       const float2 factors = queries_.Factors(i / 4);
       logits[i / 4][i % 4] = __fmul_rn(logits[i / 4][i % 4], i % 2 == 0 ? factors.x : factors.y);
     }
-    if (masked || call_.softcap > 0 || call_.alibi != nullptr) [[unlikely]] {
-      ApplyOptions(segment, token, masked, logits);
-    }
+    adjust(logits);
     sums.Weigh(logits, scales, values_.source().family == Family::kMinmax);
     values_.With([&](auto reader) {
       sums.template AddValues<decltype(reader)>(values_.source(), values, scaled, scales, logits);
     });
   }
 
-  // oracle[attend-score-order]
-  KVFOLD_DEVICE void ApplyOptions(const Segment& segment, int token, bool masked,
-                                  typename Sums::PerKey& logits) const {
+  // oracle[attend-score-order]: triton_unified_attention.py:536-554
+  KVFOLD_DEVICE void ApplyOptions(int token, bool masked, typename Sums::PerKey& logits) const {
+    const Segment& segment = Note().segment;
     if (call_.softcap > 0) {
 #pragma unroll
       for (int i = 0; i < 4 * kColumnTiles; ++i) logits[i / 4][i % 4] = Softcap(call_, logits[i / 4][i % 4]);
@@ -163,13 +186,13 @@ class TeamMember {
   KVFOLD_DEVICE void Finish(const Segment& segment) const {
     constexpr int kSpans = (kDim + kSpanDim - 1) / kSpanDim;
 #pragma unroll 1
-    for (int i = member_; i < segment.columns.count * kSpans; i += params_.team_warps) {
+    for (int i = crew_; i < segment.columns.count * kSpans; i += params_.team_crews) {
       const int column = i / kSpans;
       const int span = i % kSpans;
-      const auto row_of_member = [&](int member) {
-        return &Shared<float>(RingOf(warp_ - member_ + member)) + PartialFloats(column, kDim);
+      const auto row_of_crew = [&](int crew) {
+        return &Shared<float>(RingOf(warp_ + (crew - crew_) * params_.tiles.crew)) + PartialFloats(column, kDim);
       };
-      const SoftmaxState state = Gather<4>(row_of_member, 0, 1, params_.team_warps, kDim, span);
+      const SoftmaxState state = Gather<4>(row_of_crew, 0, 1, params_.team_crews, kDim, span);
       if (segment.first_range == segment.last_range) {
         const ColumnOwner owner = OwnerOf(params_, segment.columns, head_, column);
         WriteOutput(call_, state, owner.token, head_, owner.query_head, span);
@@ -185,8 +208,8 @@ class TeamMember {
   uint32_t shared_;
   int warp_;
   int local_team_;
-  int member_;
-  int team_;
+  int crew_;  // Within the team.
+  int seat_;  // Within the crew.
   int range_;
   int head_;
   SideReader<Sides::kKeys, kKey, kDim> keys_;
@@ -201,6 +224,8 @@ __global__ __launch_bounds__(kWarps* kLanes, 1) void DecodeKernel(
   extern __shared__ uint4 shared_memory[];  // NOLINT(bugprone-dynamic-static-initializers)
   const uint32_t shared = SharedAddress(shared_memory);
   const Cache& cache = params.call.cache;
+  AllowNextKernel();
+  PreloadParams(params);
   FillPairTable(shared, cache.key.layout);
   if (cache.value.codec != cache.key.codec) {
     FillPairTable(shared + params.tiles.value.table_offset, cache.value.layout);

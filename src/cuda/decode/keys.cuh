@@ -13,24 +13,34 @@
 
 namespace kvfold::cuda {
 
-// A team's queries in shared memory, in the order that MMAs take them. Lane 4g + t reads the t-th
+// A team's queries for one head, in shared memory, in the order that MMAs take them. Lane 4g + t reads the t-th
 // quarter of each chunk of column g, in octets of 8 elements.
 template <int kDim, int kColumnTiles>
 class TeamQueries {
  public:
   static constexpr int kColumns = kColumnTiles * kTileColumns;
 
-  explicit KVFOLD_DEVICE TeamQueries(uint32_t address) : address_(address) {}
+  explicit KVFOLD_DEVICE TeamQueries(uint32_t address) : address_(Uniform(address)) {}
 
-  // Each warp of the team writes its share of the columns.
-  KVFOLD_DEVICE void Write(const DecodeParams& params, const Columns& columns, int kv_head,
-                           const Source& keys, int member) const {
+  // Asks for the queries ahead of the first tiles, behind which they would queue.
+  static KVFOLD_DEVICE void Request(const DecodeParams& params, const Columns& columns, int kv_head) {
     const AttendCall& call = params.call;
-    const ColumnOwner ahead = OwnerOf(params, columns, kv_head, Lane() / 2);
-    Prefetch(call.queries.Row(ahead.token, ahead.query_head) +
-             Lane() % 2 * (call.cache.head_dim * 2 - 2));
+    const int bytes = call.cache.head_dim * (call.queries.dtype == DType::kF32 ? 4 : 2);
+    const ColumnOwner owner = OwnerOf(params, columns, kv_head, Lane() % kColumns);
+    const std::byte* row = call.queries.Row(owner.token, owner.query_head);
+    constexpr int kSectorBytes = 32;
 #pragma unroll 1
-    for (int column = member; column < kColumns; column += params.team_warps) {
+    for (int i = Lane() / kColumns * kSectorBytes; i < bytes; i += kLanes / kColumns * kSectorBytes) {
+      Prefetch(row + i);
+    }
+  }
+
+  // Each of the team's crews writes its share of the columns.
+  KVFOLD_DEVICE void Write(const DecodeParams& params, const Columns& columns, int kv_head,
+                           const Source& keys, int crew) const {
+    const AttendCall& call = params.call;
+#pragma unroll 1
+    for (int column = crew; column < kColumns; column += params.team_crews) {
       const ColumnOwner owner = OwnerOf(params, columns, kv_head, column);
       Query<kSpans> query = {};
       if (column < columns.count) query = ReadQuery<kSpans>(call, owner.token, kv_head, owner.query_head);
@@ -91,7 +101,7 @@ class TeamQueries {
 // Lane 4g + t gets columns 2t and 2t + 1 for key g, then for key g + 8. Keys are never dequantized:
 // their scales multiply the products.
 template <typename KeyReader, int kDim, int kColumnTiles>
-KVFOLD_DEVICE void DotKeys(const Source& source, const uint32_t (&vectors)[2],
+KVFOLD_DEVICE void DotKeys(const Source& source, const Place (&vectors)[2],
                            const TeamQueries<kDim, kColumnTiles>& queries,
                            float (&dots)[kColumnTiles][4]) {
   constexpr Family kFamily = KeyReader::kFamily;
@@ -156,7 +166,7 @@ KVFOLD_DEVICE void DotKeys(const Source& source, const uint32_t (&vectors)[2],
     }
   }
 
-  if constexpr (kFamily == Family::kMse) {  // oracle[mse-read]
+  if constexpr (kFamily == Family::kMse) {  // oracle[mse-read]: triton_turboquant_decode.py:178-223
     const int g = LaneRow();
 #pragma unroll
     for (int row = 0; row < 2; ++row) {

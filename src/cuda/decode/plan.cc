@@ -18,22 +18,20 @@ int Tune(const char* name, int fallback) {
   return text == nullptr ? fallback : std::atoi(text);
 }
 
-constexpr int kBarrierBytes = 8;
-constexpr int kMaxStages = 4;
+constexpr int kSchedulers = 4;
+constexpr int kLeastCrewedWarps = 2 * kSchedulers;
+constexpr int kStageBarrierBytes = 16;
+// More would only lengthen the queues that page tables and queries wait in.
+constexpr int kUsefulStages = 2;
 // Starting and finishing an item keeps a warp from its tiles for about this many tiles' time.
 constexpr int kItemTiles = 3;
-
-bool IsEven(const Side& side) {
-  return (reinterpret_cast<uintptr_t>(side.data) | side.page_stride | side.head_stride |
-          side.token_stride) % 2 == 0;
-}
 
 bool Reads(const Variant& variant, const Cache& cache) {
   if (variant.key == kAnyCodec) {
     return std::max(cache.key.layout.coded_dim, cache.value.layout.coded_dim) <= variant.dim;
   }
   return Tune("KV_FIXED", 1) && variant.key == cache.key.codec && variant.value == cache.value.codec &&
-         variant.dim == cache.head_dim && IsEven(cache.key) && IsEven(cache.value);
+         variant.dim == cache.head_dim && cache.key.IsAlignedTo(2) && cache.value.IsAlignedTo(2);
 }
 
 // Of the kernels of the smallest size that fits, the first with the right number of columns.
@@ -51,42 +49,65 @@ int ChooseVariant(const Cache& cache, int columns) {
   return best;
 }
 
-// The largest team that still leaves each item one of its own: a team sums its warps' results in
+// The largest team that still leaves each item one of its own: a team sums its crews' results in
 // shared memory, which is cheaper than the workspace, but they all pause at each item's end.
-int ChooseTeamWarps(int warps, int64_t items, const Gpu& gpu) {
-  int team = warps;
-  while (team > 1 && (warps % team != 0 || items > int64_t{gpu.multiprocessors} * (warps / team))) {
+int ChooseTeamCrews(int crews, int64_t team_items, const Gpu& gpu) {
+  int team = crews;
+  while (team > 1 && (crews % team != 0 || team_items > int64_t{gpu.multiprocessors} * (crews / team))) {
     --team;
   }
-  return std::min(Tune("KV_TEAM", team), warps);
+  return team;
 }
 
 // Places everything in shared memory, and gives the total.
 int LayOutSharedMemory(DecodeParams& params, int warps, int stages) {
   const int planes = params.call.cache.key.layout.family == Family::kBf16 ? 2 : 1;
+  const int crew = params.tiles.crew;
   params.stages = stages;
-  params.teams_per_block = warps / params.team_warps;
   params.rings_offset = params.tiles.table_bytes;
-  // A ring holds its warp's partial result once it is empty.
-  params.ring_bytes = std::max(stages * params.tiles.stage_bytes,
+  // A ring holds its warps' partial results once it is empty.
+  params.ring_bytes = std::max(RoundUp(CeilDiv(stages * params.tiles.stage_bytes, crew), 16),
                                PartialFloats(params.columns, params.dim) * 4);
   params.queries_offset = params.rings_offset + warps * params.ring_bytes;
   params.query_bytes = planes * QueryPlaneBytes(params.columns, params.dim) + params.columns * 4;
-  params.barriers_offset = params.queries_offset + params.teams_per_block * params.query_bytes;
-  return params.barriers_offset + warps * stages * kBarrierBytes;
+  params.barriers_offset = params.queries_offset + params.teams_per_block * crew * params.query_bytes;
+  params.notes_offset = params.barriers_offset + warps * stages * kStageBarrierBytes;
+  return params.notes_offset + warps * kNoteBytes;
 }
 
-// As many warps as can each have two stages, and then as many stages as fit.
-void FillBlock(DecodePlan& plan, int64_t items, const Gpu& gpu) {
-  for (const int warps : {16, 12, 8, 6, 4, 3, 2, 1}) {
-    if (warps > std::min(Tune("KV_WARPS", 16), kVariants[plan.variant].MaxWarps())) continue;
-    plan.warps = warps;
-    plan.params.team_warps = ChooseTeamWarps(warps, items, gpu);
-    for (int stages = Tune("KV_STAGES", kMaxStages); stages >= (warps > 1 ? 2 : 1); --stages) {
-      plan.shared_bytes = LayOutSharedMemory(plan.params, warps, stages);
-      if (plan.shared_bytes <= gpu.shared_bytes) return;
+// Takes as many crews as have room for their fewest stages, and then as many stages as are useful.
+bool FillBlock(DecodePlan& plan, int crew, int least_warps, int items, const Gpu& gpu) {
+  DecodeParams& params = plan.params;
+  params.tiles = PlanTiles(params.call.cache, params.dim, crew, gpu);
+  params.head_groups = params.call.cache.kv_heads / crew;
+  const int idle = params.tiles.idle_stages;
+  const int useful = Tune("KV_STAGES", kUsefulStages) + idle;
+  for (int crews = kVariants[plan.variant].MaxWarps() / crew; crews * crew >= least_warps; --crews) {
+    plan.warps = crews * crew;
+    if (plan.warps > kSchedulers && crew == 1 && plan.warps % kSchedulers != 0 && plan.warps > 6) continue;
+    params.team_crews = ChooseTeamCrews(crews, int64_t{items} * params.head_groups, gpu);
+    params.team_warps = params.team_crews * crew;
+    params.teams_per_block = crews / params.team_crews;
+    for (int stages = useful; stages >= (plan.warps > 1 ? 2 + idle : 1); --stages) {
+      plan.shared_bytes = LayOutSharedMemory(params, plan.warps, stages);
+      if (plan.shared_bytes <= gpu.shared_bytes) return true;
     }
   }
+  return false;
+}
+
+// Crews pay in a head-major cache only if the batch is large, as they leave more partial results.
+void ChooseCrew(DecodePlan& plan, int items, const Gpu& gpu) {
+  const Cache& cache = plan.params.call.cache;
+  const int most_warps = kVariants[plan.variant].MaxWarps();
+  const bool needed = IsTokenMajor(cache);
+  if (Tune("KV_CREW", needed || (CanShareTiles(cache) && items * cache.kv_heads >= gpu.multiprocessors))) {
+    for (int crew = std::min(cache.kv_heads, most_warps); crew > 1; --crew) {
+      const int least_warps = std::min(most_warps, kLeastCrewedWarps);
+      if (cache.kv_heads % crew == 0 && FillBlock(plan, crew, least_warps, items, gpu)) return;
+    }
+  }
+  FillBlock(plan, 1, 1, items, gpu);
 }
 
 void ChooseCosts(DecodeParams& params) {
@@ -95,7 +116,7 @@ void ChooseCosts(DecodeParams& params) {
   const int64_t most_items =
       int64_t{call.batch} * CeilDiv(queries * params.group_size, params.columns);
   const int most_tiles = CeilDiv(call.capacity, kTileTokens);
-  const int item_tiles = Tune("KV_ITEM", kItemTiles) * params.team_warps;
+  const int item_tiles = Tune("KV_ITEM", kItemTiles) * params.team_crews;
   params.unit_shift = 0;
   while (most_items * ((most_tiles + item_tiles) >> params.unit_shift) > 1 << 30) {
     ++params.unit_shift;
@@ -104,7 +125,7 @@ void ChooseCosts(DecodeParams& params) {
 }
 
 int64_t PartialBytes(const DecodePlan& plan) {
-  return int64_t{plan.Teams()} * 2 * PartialFloats(plan.params.columns, plan.params.dim) * 4;
+  return int64_t{plan.params.SplitItemCount()} * 2 * PartialFloats(plan.params.columns, plan.params.dim) * 4;
 }
 
 }  // namespace
@@ -120,21 +141,33 @@ DecodePlan PlanDecode(const AttendCall& call, int max_queries, const Gpu& gpu) {
   params.call = call;
   params.dim = kVariants[plan.variant].dim;
   params.columns = kVariants[plan.variant].Columns();
-  params.tiles = PlanTiles(call.cache, params.dim, gpu);
   params.group_size = call.GroupSize();
   params.max_queries = max_queries;
-  FillBlock(plan, int64_t{call.batch} * kv_heads * CeilDiv(usual_columns, params.columns), gpu);
+  params.usual_items = CeilDiv(usual_columns, params.columns);
+  const int items = call.batch * params.usual_items;
+  ChooseCrew(plan, items, gpu);
   ChooseCosts(params);
-  params.ranges = std::max(gpu.multiprocessors * params.teams_per_block / kv_heads, 1);
+  params.ranges = std::max(gpu.multiprocessors * params.teams_per_block / params.head_groups, 1);
+  const int most_tiles = std::max(CeilDiv(std::min(call.capacity, call.window), kTileTokens), 1);
+  params.ranges_per_item = std::min(params.ranges / items, CeilDiv(most_tiles, params.team_crews));
+
   params.by_group_size = Divider(params.group_size);
+  params.by_ranges = Divider(params.ranges);
+  params.by_crew = Divider(params.tiles.crew);
   params.by_team_warps = Divider(params.team_warps);
+  params.by_head_groups = Divider(params.head_groups);
   params.by_kv_heads = Divider(kv_heads);
-  plan.blocks = CeilDiv(plan.Teams(), params.teams_per_block);
+  params.by_ranges_per_item = Divider(std::max(params.ranges_per_item, 1));
+  params.by_ranges_per_sequence = Divider(std::max(params.ranges_per_item, 1) * params.usual_items);
+  plan.blocks = CeilDiv(params.ranges * params.head_groups, params.teams_per_block);
+  // Launched early, two small blocks could share a multiprocessor and leave another idle.
+  plan.shared_bytes = std::max(plan.shared_bytes, gpu.shared_bytes / 2 + 1024);
+  plan.combine_blocks = std::min(params.SplitItemCount(), gpu.multiprocessors);
   return plan;
 }
 
 int64_t DecodePlan::WorkspaceBytes() const {
-  return PartialBytes(*this) + Teams() * static_cast<int64_t>(sizeof(SplitItem));
+  return PartialBytes(*this) + params.SplitItemCount() * static_cast<int64_t>(sizeof(SplitItem));
 }
 
 void DecodePlan::UseWorkspace(std::byte* workspace) {
@@ -143,11 +176,11 @@ void DecodePlan::UseWorkspace(std::byte* workspace) {
 }
 
 std::string DecodePlan::Name() const {
-  constexpr std::array kCopies = {"bulk", "runs", "rows"};
-  return absl::StrFormat("decode %s d%d n%d, %s, %dx%d warps, %d stages",
+  constexpr std::array kCopies = {"bulk", "bulk rows", "runs", "rows"};
+  return absl::StrFormat("decode %s d%d n%d, %s, %dx%dx%d warps, %d stages",
                          kVariants[variant].key == kAnyCodec ? "any" : "fixed", params.dim,
                          params.columns, kCopies[static_cast<int>(params.tiles.copy)],
-                         params.teams_per_block, params.team_warps, params.stages);
+                         params.teams_per_block, params.team_crews, params.tiles.crew, params.stages);
 }
 
 }  // namespace kvfold::cuda

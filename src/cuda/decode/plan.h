@@ -18,9 +18,9 @@ struct DecodePlan {
   int blocks;
   int warps;
   int shared_bytes;
+  int combine_blocks;
   DecodeParams params;  // Without the workspace and the health.
 
-  int Teams() const { return params.ranges * params.call.cache.kv_heads; }
   int64_t WorkspaceBytes() const;
   void UseWorkspace(std::byte* workspace);
   std::string Name() const;

@@ -28,19 +28,40 @@ struct Segment {
 template <int kColumns>
 class Schedule {
  public:
-  KVFOLD_DEVICE Schedule(const DecodeParams& params, int range) : params_(params), range_(range) {
+  KVFOLD_DEVICE Schedule(const DecodeParams& params, int range) {
     const int batch = params.call.batch;
-    const int first_cost = Describe(Lane()).Cost();
-    int total = first_cost;
-    for (int i = kLanes + Lane(); i < batch; i += kLanes) total += Describe(i).Cost();
+    int first_cost = 0;
+    int total = 0;
+    int costliest = 0;
+#pragma unroll 1
+    for (int i = Lane(); i < batch; i += kLanes) {
+      const Work work = Describe(params, i);
+      if (blockIdx.x == 0 && threadIdx.x < kLanes) ReportFaults(params.health, work.sequence.faults);
+      if (i < kLanes) first_cost = work.Cost();
+      total += work.Cost();
+      costliest = max(costliest, work.items == params.usual_items ? work.item_cost : kNotAlike);
+    }
     total = __reduce_add_sync(kAllLanes, total);
-    // A range too short to give each warp a tile would only add work for the combine kernel.
-    quota_ = max(CeilDiv<uint32_t>(total, params.ranges), params.item_cost + params.team_warps);
+    costliest = __reduce_max_sync(kAllLanes, costliest);
+    // A range too short to give each crew a tile would only add work for the combine kernel.
+    quota_ = max(params.by_ranges.Divide(total + params.ranges - 1), params.item_cost + params.team_crews);
+
+    const int parts = params.ranges_per_item;
+    const int part = max(params.by_ranges_per_item.Divide(costliest - params.item_cost + parts - 1), 1);
+    if (parts > 0 && costliest != kNotAlike && part <= quota_ + params.item_cost) {
+      quota_ = part;
+      padded_cost_ = part * parts;
+      index_ = params.by_ranges_per_sequence.Divide(range);
+      start_ = index_ * params.usual_items * padded_cost_;
+      position_ = range * quota_;
+      end_ = index_ < batch ? position_ + quota_ : 0;
+      return;
+    }
+
     position_ = range * quota_;
     end_ = min(position_ + quota_, total);
     if (position_ >= end_) return;
-
-    for (int cost = first_cost;; cost = Describe(index_ + Lane()).Cost()) {
+    for (int cost = first_cost;; cost = Describe(params, index_ + Lane()).Cost()) {
       int through = cost;
       for (int step = 1; step < kLanes; step *= 2) {
         const int earlier = __shfl_up_sync(kAllLanes, through, step);
@@ -53,13 +74,13 @@ class Schedule {
     }
   }
 
-  KVFOLD_DEVICE bool Done() const { return position_ >= end_; }
+  KVFOLD_DEVICE bool Done() const { return Uniform(position_ - end_) >= 0; }
 
-  KVFOLD_DEVICE Segment Next() {
-    Work work = Describe(index_);
+  KVFOLD_DEVICE Segment Next(const DecodeParams& params, int range) {
+    Work work = Describe(params, index_);
     while (start_ + work.Cost() <= position_) {
       start_ += work.Cost();
-      work = Describe(++index_);
+      work = Describe(params, ++index_);
     }
     const int item = work.items == 1 ? 0 : Quotient(position_ - start_, work.item_cost);
     const int item_start = start_ + item * work.item_cost;
@@ -67,23 +88,25 @@ class Schedule {
     const int stop = min(item_end, end_);
     const Sequence& sequence = work.sequence;
     const auto token_at = [&](int position) {
-      const int units = max(position - item_start - params_.item_cost, 0);
-      return (sequence.FirstTile() + min(units << params_.unit_shift, sequence.Tiles())) * kTileTokens;
+      const int units = max(position - item_start - (padded_cost_ > 0 ? 0 : params.item_cost), 0);
+      return (sequence.FirstTile() + min(units << params.unit_shift, sequence.Tiles())) * kTileTokens;
     };
-    const int columns = sequence.queries.size() * params_.group_size - item * kColumns;
+    const int columns = sequence.queries.size() * params.group_size - item * kColumns;
     const Segment segment = {
         .index = index_,
         .sequence = sequence,
         .columns = {sequence.queries.begin, item * kColumns, min(columns, kColumns)},
         .first_token = token_at(position_),
         .end_token = token_at(stop),
-        .first_range = item_start == position_ ? range_ : Quotient(item_start, quota_),
-        .last_range = item_end == stop ? range_ : Quotient(item_end - 1, quota_)};
+        .first_range = item_start == position_ ? range : Quotient(item_start, quota_),
+        .last_range = item_end == stop ? range : Quotient(item_end - 1, quota_)};
     position_ = stop;
     return segment;
   }
 
  private:
+  static constexpr int kNotAlike = 1 << 30;
+
   struct Work {
     Sequence sequence;
     int items;
@@ -94,22 +117,20 @@ class Schedule {
 
   static KVFOLD_DEVICE int Quotient(uint32_t a, uint32_t b) { return static_cast<int>(a / b); }
 
-  KVFOLD_DEVICE Work Describe(int index) const {
-    if (index >= params_.call.batch) return {};
-    const Sequence sequence = ReadSequence(params_.call, index);
-    if (blockIdx.x == 0 && threadIdx.x < kLanes) ReportFaults(params_.health, sequence.faults);
+  KVFOLD_DEVICE Work Describe(const DecodeParams& params, int index) const {
+    if (index >= params.call.batch) return {};
+    const Sequence sequence = ReadSequence(params.call, index);
     const int queries = sequence.queries.size();
-    const int units = (sequence.Tiles() + (1 << params_.unit_shift) - 1) >> params_.unit_shift;
+    const int units = (sequence.Tiles() + (1 << params.unit_shift) - 1) >> params.unit_shift;
     return {sequence,
-            queries > params_.max_queries ? 0 : CeilDiv(queries * params_.group_size, kColumns),
-            units + params_.item_cost};
+            queries > params.max_queries ? 0 : CeilDiv(queries * params.group_size, kColumns),
+            padded_cost_ > 0 ? padded_cost_ : units + params.item_cost};
   }
 
-  const DecodeParams& params_;
-  int range_;
   int quota_;
   int position_;
   int end_;
+  int padded_cost_ = 0;  // Of every item, if they have ranges of their own.
   int index_ = 0;  // No sequence before this one reaches position_.
   int start_ = 0;  // Of that sequence.
 };

@@ -31,6 +31,10 @@ struct Barrier {
     asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(address), "r"(arrivals) : "memory");
   }
 
+  KVFOLD_DEVICE void Arrive() const {
+    asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(address) : "memory");
+  }
+
   // Arrives once this thread's CopyPiece calls have landed.
   KVFOLD_DEVICE void ArriveAfterPieces() const {
     asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(address) : "memory");
@@ -56,13 +60,17 @@ struct Barrier {
   }
 };
 
+// What createpolicy gives for evict_first. A cache is read once, and must not push everything else
+// out of L2.
+inline constexpr uint64_t kEvictFirst = 0x12F0000000000000;
+
 // Addresses and size are multiples of 16.
 KVFOLD_DEVICE void CopyBulk([[maybe_unused]] uint32_t destination,
                             [[maybe_unused]] const void* source, [[maybe_unused]] int bytes,
                             [[maybe_unused]] Barrier barrier) {
-  KVFOLD_FROM_SM90(asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes "
-                                "[%0], [%1], %2, [%3];" ::"r"(destination),
-                                "l"(source), "r"(bytes), "r"(barrier.address) : "memory");)
+  KVFOLD_FROM_SM90(asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes"
+                                ".L2::cache_hint [%0], [%1], %2, [%3], %4;" ::"r"(destination),
+                                "l"(source), "r"(bytes), "r"(barrier.address), "l"(kEvictFirst) : "memory");)
 }
 
 // Orders this thread's writes to shared memory before later bulk copies and wgmma reads.
@@ -74,16 +82,38 @@ KVFOLD_DEVICE void Prefetch(const void* address) {
   asm volatile("prefetch.global.L1 [%0];" ::"l"(address));
 }
 
+// Brings every line of a kernel's parameters into the constant cache at once. Otherwise the code
+// after AwaitPreviousKernel would miss them one by one.
+template <typename Params>
+KVFOLD_DEVICE void PreloadParams(const Params& params) {
+  constexpr uint32_t kLineWords = 16;
+  uint32_t all = 0;
+#pragma unroll
+  for (uint32_t i = 0; i < sizeof(Params) / 4; i += kLineWords) all |= reinterpret_cast<const uint32_t*>(&params)[i];
+  if (all == 0) __nanosleep(0);  // A use, without which the loads would be dropped.
+}
+
+// Lets the next kernel of the stream be launched as soon as there is room for it.
+KVFOLD_DEVICE void AllowNextKernel() { KVFOLD_FROM_SM90(asm volatile("griddepcontrol.launch_dependents;");) }
+
 // A kernel may be launched before its predecessor ends, and must call this before it touches global
-// memory. Its own successor may launch from then on.
+// memory.
 KVFOLD_DEVICE void AwaitPreviousKernel() {
-  KVFOLD_FROM_SM90(asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::
-                                    : "memory");)
+  AllowNextKernel();
+  KVFOLD_FROM_SM90(asm volatile("griddepcontrol.wait;" ::: "memory");)
 }
 
 // __syncthreads for some of a block's warps. Barrier 0 is the whole block's.
 KVFOLD_DEVICE void SyncWarps(int barrier, int warps) {
   asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(warps * 32) : "memory");
+}
+
+// SyncWarps that also tells whether the flag was set in any of their threads.
+KVFOLD_DEVICE bool SyncWarpsAny(int barrier, int warps, bool flag) {
+  uint32_t any = flag ? 1 : 0;
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; bar.red.or.pred p, %1, %2, p; selp.u32 %0, 1, 0, p; }"
+               : "+r"(any) : "r"(barrier), "r"(warps * 32) : "memory");
+  return any != 0;
 }
 
 }  // namespace kvfold::cuda

@@ -17,6 +17,16 @@ KVFOLD_DEVICE T& Shared(uint32_t address) {
   return *static_cast<T*>(__cvta_shared_to_generic(address));
 }
 
+// An address in two parts. While only the base changes from tile to tile, work on the offset stays
+// out of the loop.
+struct Place {
+  uint32_t base;  // A multiple of 16.
+  uint32_t offset;
+
+  KVFOLD_DEVICE Place operator+(uint32_t bytes) const { return {base, offset + bytes}; }
+  KVFOLD_DEVICE uint32_t Address() const { return base + offset; }
+};
+
 // Consecutive bytes in registers.
 template <int kBytes>
 struct Run {
@@ -27,9 +37,9 @@ struct Run {
 // Reads from any address, as slots have no alignment, and drops `skipped_bits` (below 8) first. It
 // touches up to 3 bytes before the run and 7 after it.
 template <int kBytes>
-KVFOLD_DEVICE Run<kBytes> LoadRun(uint32_t address, int skipped_bits = 0) {
-  const uint32_t aligned = address & ~3U;
-  const uint32_t shift = address * 8 + skipped_bits;  // Only its low five bits count.
+KVFOLD_DEVICE Run<kBytes> LoadRun(Place place, int skipped_bits = 0) {
+  const uint32_t aligned = place.base + (place.offset & ~3U);
+  const uint32_t shift = place.offset * 8 + skipped_bits;  // Only its low five bits count.
   Run<kBytes> run;
   uint32_t low = Shared<uint32_t>(aligned);
 #pragma unroll

@@ -15,10 +15,12 @@ inline constexpr uint32_t kAllLanes = 0xFFFFFFFFU;
 
 KVFOLD_DEVICE int Lane() { return static_cast<int>(threadIdx.x % kLanes); }
 
-// The shuffle tells the compiler that the result is the same in every lane.
-KVFOLD_DEVICE int Warp() {
-  return __shfl_sync(kAllLanes, static_cast<int>(threadIdx.x / kLanes), 0);
-}
+// Tells the compiler that x is the same in every lane. That also stops it from computing x again
+// inside a loop to save a register.
+template <typename T>
+KVFOLD_DEVICE T Uniform(T x) { return __shfl_sync(kAllLanes, x, 0); }
+
+KVFOLD_DEVICE int Warp() { return Uniform(static_cast<int>(threadIdx.x / kLanes)); }
 
 // The g and t of a lane in an MMA.
 KVFOLD_DEVICE int LaneRow() { return Lane() / 4; }

@@ -36,15 +36,25 @@ struct SoftmaxState {
     }
   }
 
-  // oracle[merge-states]: triton_merge_attn_states.py:230-280
-  KVFOLD_DEVICE void Absorb(const SoftmaxState& other) {
-    const float joint = fmaxf(reference, other.reference);
-    const float mine = Exp2(reference - joint);
-    const float theirs = Exp2(other.reference - joint);
-    reference = joint;
-    weights = weights * mine + other.weights * theirs;
+  // oracle[merge-states]
+  template <int kCount>
+  KVFOLD_DEVICE void Absorb(const SoftmaxState (&others)[kCount]) {
+    float joint = reference;
 #pragma unroll
-    for (int i = 0; i < 4; ++i) values[i] = values[i] * mine + other.values[i] * theirs;
+    for (int i = 0; i < kCount; ++i) joint = fmaxf(joint, others[i].reference);
+    SoftmaxState sum = {joint};
+    sum.Add(*this);
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) sum.Add(others[i]);
+    *this = sum;
+  }
+
+  // The other's reference must not be the larger.
+  KVFOLD_DEVICE void Add(const SoftmaxState& other) {
+    const float factor = Exp2(other.reference - reference);
+    weights += other.weights * factor;
+#pragma unroll
+    for (int i = 0; i < 4; ++i) values[i] += other.values[i] * factor;
   }
 };
 
@@ -59,8 +69,7 @@ KVFOLD_DEVICE SoftmaxState Gather(RowAt row_at, int first, int step, int end, in
     for (int i = 0; i < kInFlight; ++i) {
       if (first + i * step < end) parts[i] = SoftmaxState::Read(row_at(first + i * step), dim, span);
     }
-#pragma unroll
-    for (int i = 0; i < kInFlight; ++i) state.Absorb(parts[i]);
+    state.Absorb(parts);
   }
   return state;
 }
@@ -71,7 +80,7 @@ KVFOLD_DEVICE SoftmaxState Gather(RowAt row_at, int first, int step, int end, in
 KVFOLD_DEVICE void WriteOutput(const AttendCall& call, SoftmaxState state, int token, int kv_head,
                                int query_head, int span) {
   if (call.sinks != nullptr && call.sinks[query_head] != -INFINITY) {
-    state.Absorb({Saturate(call.sinks[query_head] * kLog2E, kLogitLimit), 1.0F, {}});
+    state.Absorb({SoftmaxState{Saturate(call.sinks[query_head] * kLog2E, kLogitLimit), 1.0F}});
   }
   const Family family = call.cache.value.layout.family;
   float factor = call.cache.value.Scale(kv_head);

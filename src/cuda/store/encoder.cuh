@@ -15,6 +15,8 @@
 
 namespace kvfold::cuda {
 
+// kDim is the head size, if it is a whole rotation and known at compile time, or else 0.
+template <int kDim>
 class Encoder {
  public:
   static constexpr int kCount = kStoreLaneDim;
@@ -33,6 +35,9 @@ class Encoder {
   }
 
  private:
+  KVFOLD_DEVICE int CodedDim() const { return kDim > 0 ? kDim : layout_.coded_dim; }
+  KVFOLD_DEVICE int RotationDim() const { return kDim > 0 ? kDim : layout_.block_dim; }
+
   using Codes = uint32_t[kCount];
 
   static KVFOLD_DEVICE float Peak(const Elements& x) {
@@ -142,10 +147,10 @@ class Encoder {
         maximum = i < count ? fmaxf(maximum, x[i]) : maximum;
       }
     };
-    if (first_ + kCount <= layout_.coded_dim) [[likely]] {
+    if (first_ + kCount <= CodedDim()) [[likely]] {
       include_first(kCount);
     } else {
-      include_first(layout_.coded_dim - first_);
+      include_first(CodedDim() - first_);
     }
     for (int bit = 1; bit < lanes_; bit *= 2) {
       minimum = MinOrNan(minimum, __shfl_xor_sync(kAllLanes, minimum, bit));
@@ -160,10 +165,12 @@ class Encoder {
 
     // Triton divides by a constant, which the assembler folds, so these must be constants too.
     const float step = layout_.bits == 4 ? MinmaxStep(minimum, maximum, 4) : MinmaxStep(minimum, maximum, 3);
+    // MinmaxPosition as the assembler expands it, less a guard for steps that cannot occur here.
+    const float inverse = TritonDivide(1, step);
     Codes codes;
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
-      codes[i] = min(__float2uint_rz(MinmaxPosition(x[i], minimum, step)), (1U << layout_.bits) - 1);
+      codes[i] = min(__float2uint_rz(fmaf(x[i] - minimum, inverse, 0.5F)), (1U << layout_.bits) - 1);
     }
     PutCodes(staging_, first_, codes);
     __syncwarp();  // The last codes of a ragged vector spill into the place of its scales.
@@ -225,7 +232,8 @@ class Encoder {
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
       const auto cell = static_cast<int>(CellOf(y[i], cells.gain));
-      codes[i] = __shfl_sync(kAllLanes, below, cell) + (y[i] >= __shfl_sync(kAllLanes, next, cell) ? 1 : 0);
+      const int falls_short = __float_as_int(y[i] - __shfl_sync(kAllLanes, next, cell)) >> 31;
+      codes[i] = __shfl_sync(kAllLanes, below + 1, cell) + falls_short;
     }
   }
 
@@ -235,7 +243,7 @@ class Encoder {
   // oracle[turbo4-write]: ggml-turbo-quant.c:459-567
   KVFOLD_DEVICE bool Codebook(Elements& x, const CellGrid& cells) const {
     const Family family = layout_.family;
-    const int lanes = layout_.block_dim / kCount;
+    const int lanes = RotationDim() / kCount;
     constexpr float kLimit = ElementLimit(Family::kMse, 0);
     float squares = SumOfSquares(x, lanes);
     bool saturated = false;
@@ -244,13 +252,10 @@ class Encoder {
       squares = SumOfSquares(x, lanes);
     }
     float scale = sqrtf(squares);
-    const float gain = UnitGain(family, scale);
-#pragma unroll
-    for (int i = 0; i < kCount; ++i) x[i] = __fmul_rn(x[i], gain);
+    const float gain = UnitGain(family, scale) * __frsqrt_rn(static_cast<float>(RotationDim()));
     Rotate(x, family, lanes, Direction::kIntoCodec);
-    const float normaliser = __frsqrt_rn(static_cast<float>(layout_.block_dim));
 #pragma unroll
-    for (int i = 0; i < kCount; ++i) x[i] *= normaliser;
+    for (int i = 0; i < kCount; ++i) x[i] = fmaf(x[i], gain, 0);  // Adding 0 leaves no -0.
     Codes codes;
     Bucketize(x, cells, codes);
 
@@ -261,9 +266,9 @@ class Encoder {
       for (int i = 0; i < kCount; ++i) x[i] = __shfl_sync(kAllLanes, level, static_cast<int>(codes[i]));
       scale /= sqrtf(SumOfSquares(x, lanes));
     }
-    if (first_ >= layout_.coded_dim) return false;
+    if (first_ >= CodedDim()) return false;
     const uint32_t block = staging_ + (is_turbo ? first_ / kTurboBlockDim * layout_.block_bytes : 0);
-    const int first = first_ & (layout_.block_dim - 1);
+    const int first = first_ & (RotationDim() - 1);
     if (first == 0) Shared<uint16_t>(block + layout_.scale_offset) = FloatToHalf(scale);
     if (is_turbo && layout_.bits == 3) {
       PutPlanes(block + layout_.codes_offset, first, codes);

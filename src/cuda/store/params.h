@@ -46,7 +46,7 @@ struct StoreParams {
 };
 
 StoreParams PlanStore(const StoreCall& call, Health* health);
-Kernel<StoreParams> GetStoreKernel(DType input);
+Kernel<StoreParams> GetStoreKernel(const StoreParams& params);
 
 inline constexpr int kLoadWarps = 4;  // Each decodes one slot.
 

@@ -1,5 +1,6 @@
 // Encodes keys and values into their slots in one pass. A group of lanes takes one token and head,
 // builds its bytes in shared memory, and writes them out in aligned words.
+#include <bit>
 #include <cstdint>
 
 #include "src/cuda/device/async.cuh"
@@ -11,10 +12,12 @@
 namespace kvfold::cuda {
 namespace {
 
-constexpr int kStagingBytesPerLane = 2 * kStoreLaneDim;
+// 16 bits an element, and a margin: CopyOut reads past the end, and groups should start in
+// different banks.
+constexpr int StagingBytes(int lanes) { return lanes * 2 * kStoreLaneDim + 32; }
 
 // A lane's share of an input row, not yet converted, so that loads can be in flight side by side.
-template <DType kType>
+template <int kSize>
 class Input {
  public:
   KVFOLD_DEVICE Input(const std::byte* row, int first, int head_dim, bool aligned) {
@@ -38,22 +41,20 @@ class Input {
     }
   }
 
-  KVFOLD_DEVICE void Convert(Encoder::Elements& x) const {
+  KVFOLD_DEVICE void Convert(DType dtype, float (&x)[kStoreLaneDim]) const {
+    if (kSize == 2 && dtype == DType::kF16) {
+#pragma unroll
+      for (int i = 0; i < kStoreLaneDim; ++i) x[i] = HalfToFloat(words_[i / 2] >> i % 2 * 16);
+      return;
+    }
 #pragma unroll
     for (int i = 0; i < kStoreLaneDim; ++i) {
       const uint32_t word = words_[i * kSize / 4];
-      if constexpr (kType == DType::kF16) {
-        x[i] = HalfToFloat(word >> i % 2 * 16);
-      } else if constexpr (kType == DType::kBf16) {
-        x[i] = __uint_as_float(i % 2 == 0 ? word << 16 : word & 0xFFFF0000U);
-      } else {
-        x[i] = __uint_as_float(word);
-      }
+      x[i] = __uint_as_float(kSize == 4 ? word : i % 2 == 0 ? word << 16 : word & 0xFFFF0000U);
     }
   }
 
  private:
-  static constexpr int kSize = kType == DType::kF32 ? 4 : 2;
   static constexpr int kWords = kStoreLaneDim * kSize / 4;
 
   uint32_t words_[kWords];
@@ -62,65 +63,76 @@ class Input {
 KVFOLD_DEVICE void CopyOut(uint8_t* destination, uint32_t staging, int bytes, int member, int lanes) {
   const int head = static_cast<int>(-reinterpret_cast<uintptr_t>(destination) % 4);
   const int tail = (bytes - head) & 3;
+  auto* word = reinterpret_cast<uint32_t*>(destination + head) + member;
 #pragma unroll 1
-  for (int i = head + 4 * member; i < bytes - tail; i += 4 * lanes) {
-    *reinterpret_cast<uint32_t*>(destination + i) = LoadRun<4>(staging + i).words[0];
+  for (uint32_t from = staging + 4 * member; from < staging + bytes - head - tail; from += 4 * lanes, word += lanes) {
+    *word = __funnelshift_r(Shared<uint32_t>(from), Shared<uint32_t>(from + 4), 8 * head);
   }
-#pragma unroll 1
-  for (int edge = member; edge < head + tail; edge += lanes) {
+  for (int round = 0; round * lanes < 6; ++round) {
+    const int edge = round * lanes + member;
     const int i = edge < head ? edge : bytes - tail - head + edge;
-    destination[i] = Shared<uint8_t>(staging + i);
+    if (i < bytes) destination[i] = Shared<uint8_t>(staging + i);
   }
 }
 
-template <DType kType>
-__global__ __launch_bounds__(kStoreThreads) void StoreKernel(const __grid_constant__ StoreParams params) {
-  // One more piece, for the word that LoadRun reads past the end.
-  __shared__ uint4 staging_area[kStoreThreads / kLanes][kLanes * kStagingBytesPerLane / 16 + 1];
+// kSize is the bytes of an input element. kDim is as for Encoder, and also promises aligned rows.
+template <int kSize, int kDim>
+__global__ __launch_bounds__(kStoreThreads, kDim > 0 ? 10 : 8) void StoreKernel(const __grid_constant__ StoreParams params) {
+  __shared__ uint4 staging_area[kStoreThreads / 2 * StagingBytes(2) / 16];
   const StoreCall& call = params.call;
   const Cache& cache = call.cache;
-  const int lanes = 1 << params.group_shift;
+  constexpr int kUsualShift = std::countr_zero(unsigned{kDim / kStoreLaneDim});
+  const int group_shift = kDim > 0 ? kUsualShift : params.group_shift;
+  const int lanes = 1 << group_shift;
   const int member = Lane() & (lanes - 1);
-  const uint32_t staging =
-      SharedAddress(staging_area[threadIdx.x / kLanes]) + (Lane() - member) * kStagingBytesPerLane;
+  const auto local_group = static_cast<int>(threadIdx.x >> group_shift);
+  const uint32_t staging = SharedAddress(staging_area) + local_group * StagingBytes(lanes);
   // A group past the end repeats the last vector, as shuffles need every lane, and writes nothing.
-  const auto group = static_cast<int>(blockIdx.x * (kStoreThreads >> params.group_shift) +
-                                      (threadIdx.x >> params.group_shift));
+  const int group = static_cast<int>(blockIdx.x) * (kStoreThreads >> group_shift) + local_group;
   const int vector = min(group, call.slots.count * cache.kv_heads - 1);
   const int token = params.by_kv_heads.Divide(vector);
   const int head = vector - token * cache.kv_heads;
+  const auto read = [&](const ConstRows& rows) {
+    return Input<kSize>(rows.Row(token, head), member * kStoreLaneDim, kDim > 0 ? kDim : cache.head_dim,
+                        kDim > 0 || params.aligned);
+  };
 
   AwaitPreviousKernel();
   const int64_t slot = call.slots[token];
-  const int first = member * kStoreLaneDim;
-  const Input<kType> key(call.keys.Row(token, head), first, cache.head_dim, params.aligned);
-  const Input<kType> value(call.values.Row(token, head), first, cache.head_dim, params.aligned);
+  const Input<kSize> key = read(call.keys);
+  const Input<kSize> value = read(call.values);
   const uint32_t faults = SlotFaults(cache, slot, head);
   ReportFaults(params.health, faults);
   const bool writes = group == vector && slot >= 0 && faults == 0;
-  const int64_t page = slot >> 31 <= 0 ? params.by_page_size.Divide(static_cast<int>(slot)) : slot / cache.page_size;
+  const auto page = static_cast<uint32_t>(slot >> 31 <= 0 ? params.by_page_size.Divide(static_cast<int>(slot)) : slot / cache.page_size);
+  const uint32_t offset = static_cast<uint32_t>(slot) - page * cache.page_size;
 
-  const auto store = [&](const Input<kType>& input, const Side& side, const CellGrid& cells) {
-    Encoder::Elements x;
-    input.Convert(x);
+  const auto store = [&](const Input<kSize>& input, const Side& side, const CellGrid& cells) {
+    float x[kStoreLaneDim];
+    input.Convert(call.keys.dtype, x);
     __syncwarp();
-    const bool saturated = Encoder(side.layout, lanes, staging).Encode(x, side.Scale(head), cells);
+    const float scale = IsFp8(side.layout.family) ? side.Scale(head) : 1.0F;
+    const bool saturated = Encoder<kDim>(side.layout, lanes, staging).Encode(x, scale, cells);
     const uint32_t in_group = __ballot_sync(kAllLanes, saturated) >> (Lane() - member) << (kLanes - lanes);
     __syncwarp();
     if (!writes) return;
     if (in_group != 0 && member == 0) CountSaturatedVector(params.health);
-    CopyOut(side.Vector(page, head, slot - page * cache.page_size), staging, side.layout.bytes, member, lanes);
+    CopyOut(side.Vector(page, head, offset), staging, side.layout.bytes, member, lanes);
   };
-  store(key, cache.key, params.key_cells);
-  store(value, cache.value, params.value_cells);
+  // A small call is quicker with a block for each side.
+  if (blockIdx.y == 0) store(key, cache.key, params.key_cells);
+  if (blockIdx.y == gridDim.y - 1) store(value, cache.value, params.value_cells);
 }
 
 }  // namespace
 
-Kernel<StoreParams> GetStoreKernel(DType input) {
-  if (input == DType::kF16) return KernelOf<StoreParams, StoreKernel<DType::kF16>>();
-  if (input == DType::kBf16) return KernelOf<StoreParams, StoreKernel<DType::kBf16>>();
-  return KernelOf<StoreParams, StoreKernel<DType::kF32>>();
+Kernel<StoreParams> GetStoreKernel(const StoreParams& params) {
+  constexpr int kUsualDim = 128;
+  if (params.call.keys.dtype == DType::kF32) return KernelOf<StoreParams, StoreKernel<4, 0>>();
+  if (params.aligned && params.call.cache.head_dim == kUsualDim) {
+    return KernelOf<StoreParams, StoreKernel<2, kUsualDim>>();
+  }
+  return KernelOf<StoreParams, StoreKernel<2, 0>>();
 }
 
 }  // namespace kvfold::cuda
