@@ -124,7 +124,7 @@ absl::Status ExplainShapes(const Activations& layer, const absl::Status& fault) 
 // Swapping tokens and heads by mistake would give plausible numbers, so doubt is an error.
 absl::StatusOr<Activations> ChooseOrder(const Activations& usual) {
   constexpr int kMostHeadsOfRealModels = 128;
-  const Activations swapped = WithOrder(usual, !usual.keys.head_major);
+  Activations swapped = WithOrder(usual, !usual.keys.head_major);
   const auto is_long = [](const Activations& layer) {
     return layer.keys.tokens > layer.queries.heads;
   };
@@ -146,7 +146,7 @@ absl::StatusOr<Activations> ApplyLayout(const Activations& usual, std::string_vi
   if (layout != "token-major" && layout != "head-major") {
     return Invalid("the layout is \"", layout, "\", but must be token-major or head-major");
   }
-  const Activations layer = WithOrder(usual, layout == "head-major");
+  Activations layer = WithOrder(usual, layout == "head-major");
   const absl::Status fault = CheckShapes(layer);
   if (!fault.ok()) return ExplainShapes(layer, Within(absl::StrCat("read as ", layout), fault));
   return layer;

@@ -141,7 +141,7 @@ class BenchTable {
         {"share_of_floor", share, "share", Percent(share, 1), 6},
         {"speedup_over_bf16", OrNull(speed_up), heading_if(!options_.no_baseline, "vs bf16"),
          Fixed(speed_up, 2, "x")},
-        {"tflops", teraflops, heading_if(has_flops_, "TFLOP/s"), Fixed(teraflops, teraflops < 10 ? 3 : 1)},
+        {"tflops", options_.store ? Value() : teraflops, heading_if(has_flops_, "TFLOP/s"), Fixed(teraflops, teraflops < 10 ? 3 : 1)},
         {"time_over_parts", OrNull(over_parts), heading_if(has_parts_, "of parts"),
          Fixed(over_parts, 2, "x")},
         {"bytes", result.bytes},
@@ -169,6 +169,7 @@ absl::Status RunBench(const BenchOptions& options, Report& report) {
   KVFOLD_ASSIGN_OR_RETURN(const std::vector<BenchCase> cases, ListCases(options, rig->device()));
   const double seconds =
       options.seconds.value_or(rig->device().is_cuda() ? kGpuSeconds : kCpuSeconds);
+  if (!(seconds >= 0 && seconds <= 3600)) return Invalid("--seconds must be from 0 to 3600");
   Measurements measurements(*rig, options.store, seconds);
   const BenchTable table(cases, options);
   rig->Introduce(report);

@@ -44,9 +44,9 @@ std::vector<LayerKind> KnownKinds() {
 
 std::string ModelOf(const LayerKind& kind) { return kind.name.substr(0, kind.name.find(':')); }
 
-// "Llama-3-8B" is llama3-8b.
+// "meta-llama/Llama-3-8B" is llama3-8b.
 std::string Simplified(std::string_view name) {
-  std::string simple = absl::AsciiStrToLower(name);
+  std::string simple = absl::AsciiStrToLower(name.substr(name.rfind('/') + 1));
   std::erase_if(simple, [](char c) { return c == '-' || c == '_' || c == ' '; });
   return simple;
 }

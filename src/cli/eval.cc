@@ -9,7 +9,6 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
-#include "kvfold/limits.h"
 #include "src/cli/exact_attention.h"
 #include "src/cli/progress.h"
 #include "src/cli/sample/sample.h"
@@ -20,16 +19,13 @@
 namespace kvfold::cli {
 namespace {
 
-absl::StatusOr<int64_t> CountQueries(const EvalOptions& options, const Activations& layer) {
+int64_t CountQueries(std::optional<int> asked, const Activations& layer) {
   // Float64 attention does about this many products in a few seconds.
   constexpr int64_t kProducts = int64_t{1} << 30;
   constexpr int64_t kUsuallyEnough = 256;
   const int64_t per_query = layer.keys.tokens * layer.queries.heads * layer.queries.head_dim;
-  int64_t wanted = std::clamp<int64_t>(kProducts / per_query, 1, kUsuallyEnough);
-  if (options.queries.has_value()) {
-    KVFOLD_ASSIGN_OR_RETURN(wanted, ParseCount("--queries", *options.queries, kMaxBatch));
-  }
-  return std::min(wanted, layer.queries.tokens);
+  const int64_t affordable = std::clamp<int64_t>(kProducts / per_query, 1, kUsuallyEnough);
+  return std::min(asked.has_value() ? *asked : affordable, layer.queries.tokens);
 }
 
 void IntroduceSource(std::string_view source, const io::Safetensors& file, Report& report) {
@@ -99,7 +95,7 @@ void Explain(const Heads& heads, const std::vector<Format>& formats, Report& rep
 absl::Status Evaluate(const EvalOptions& options, const std::vector<Format>& formats, Rig& rig,
                       std::string_view source, const io::Safetensors& file, Report& report) {
   KVFOLD_ASSIGN_OR_RETURN(const Activations layer, FindActivations(file, options.hints));
-  KVFOLD_ASSIGN_OR_RETURN(const int64_t queries, CountQueries(options, layer));
+  const int64_t queries = CountQueries(options.queries, layer);
   Progress progress(formats.size() + 2);
   progress.Begin("reading the tensors");
   Trial trial(rig, layer, queries);

@@ -18,7 +18,7 @@ struct EvalOptions {
   std::optional<std::string> file;  // None means the built-in sample.
   ReadingHints hints;
   std::vector<std::string> formats;
-  std::optional<std::string> queries;
+  std::optional<int> queries;
   DeviceOptions device;
 };
 

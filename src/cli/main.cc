@@ -10,6 +10,7 @@
 #include "absl/status/status.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
+#include "kvfold/limits.h"
 #include "src/cli/bench.h"
 #include "src/cli/catalog.h"
 #include "src/cli/eval.h"
@@ -66,6 +67,7 @@ CLI::App* AddEval(CLI::App& app, EvalOptions& options) {
   AddFormats(eval, options.formats);
   eval.add_option("-q,--queries", options.queries,
                   "Use the last N queries. Default: up to 256, fewer over a long context")
+      ->check(CLI::Range(1, kMaxBatch))
       ->option_text("N");
   eval.add_option("--prefix", options.hints.prefix,
                   "Use the tensors whose names start with this, such as layers.12")
@@ -129,7 +131,6 @@ CLI::App* AddBench(CLI::App& app, BenchOptions& options) {
   bench
       .add_option("--seconds", options.seconds,
                   "Time to sample each case. Default: 0.04 on a GPU, 0.1 on a CPU")
-      ->check(CLI::Range(0.0, 3600.0))
       ->option_text("S");
   AddAttendOptions(bench, options);
   AddList(bench, "--tokens", options.tokens, "N", "Tokens per call. Default: 64,8k")

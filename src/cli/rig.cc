@@ -59,7 +59,7 @@ void Rig::Introduce(Report& report) const {
     report.AddFact("threads", int64_t{context_.threads});
   }
   if (context_.portable) absl::StrAppend(&line, ", portable kernels");
-  if (!why_not_gpu_.empty()) absl::StrAppend(&line, " (no GPU: ", why_not_gpu_, ")");
+  if (!why_not_gpu_.empty()) absl::StrAppend(&line, " (", why_not_gpu_, ")");
   report.Say(line);
 }
 

@@ -56,7 +56,9 @@ def test_a_mixed_batch_is_compared_with_its_parts():
 
 
 def test_a_model_brings_each_kind_of_layer():
-    local, full = rows(*BENCH, "-m", "GPT-OSS-20B", "-f", "turbo2", "-s", "1x130", "--no-baseline")
+    local, full = rows(
+        *BENCH, "-m", "openai/GPT-OSS-20B", "-f", "turbo2", "-s", "1x130", "--no-baseline"
+    )
     assert (local["model"], full["model"]) == ("gpt-oss-20b:local", "gpt-oss-20b:global")
     assert (local["bytes"], full["bytes"]) == (128 * 8 * 68, 130 * 8 * 68)
 
@@ -103,11 +105,12 @@ def test_a_case_that_cannot_fit_fails_alone():
         ("--layout nhd", "head-major, token-major, separate"),
         ("--softcap -1", "must be positive"),
         ("--op store --size 1x8k", "from --tokens"),
+        ("--seconds nan", "from 0 to 3600"),
         ("--tokens 64", "is for --op store"),
     ],
 )
 def test_names_a_bad_argument(words, cause):
-    assert cause in refusal(*BENCH, *words.split())
+    assert cause in refusal("bench", "--device", "cpu", *words.split())
 
 
 def test_never_leaves_the_device_that_was_asked_for():
