@@ -21,17 +21,18 @@ KVFOLD_DEVICE void FillPairTable(uint32_t table, const Layout& layout) {
   if (!IsRotated(layout.family)) return;
   constexpr int kPieces = kPairTableRowBytes / 16;
   const int low_bits = HasHighPlane(layout.family, layout.bits) ? 2 : layout.bits;
-  const float level = layout.codebook.levels[Lane() % 16];
-  for (int i = static_cast<int>(threadIdx.x); i < kPieces << 2 * layout.bits;
-       i += static_cast<int>(blockDim.x)) {
-    const int row = i / kPieces;
-    const auto level_of = [&](int which) {
-      const int low = row >> which * low_bits & ((1 << low_bits) - 1);
-      const int high = row >> (2 * low_bits + which) & 1;
-      return __shfl_sync(kAllLanes, level, low | high << low_bits);
+#pragma unroll 1
+  for (uint32_t row = threadIdx.x; row < 1U << 2 * layout.bits; row += blockDim.x) {
+    const auto level = [&](int which) {
+      const uint32_t low = row >> which * low_bits & ((1U << low_bits) - 1);
+      const uint32_t high = row >> (2 * low_bits + which) & 1;
+      return layout.codebook.levels[low | high << low_bits];
     };
-    const uint32_t pair = PackPair(level_of(0), level_of(1));
-    Shared<uint4>(table + 16 * i) = {pair, pair, pair, pair};
+    const uint32_t pair = PackPair(level(0), level(1));
+#pragma unroll
+    for (int i = 0; i < kPieces; ++i) {  // Each row starts at another piece, and so in other banks.
+      Shared<uint4>(table + row * kPairTableRowBytes + (row + i) % kPieces * 16) = {pair, pair, pair, pair};
+    }
   }
 }
 

@@ -78,8 +78,9 @@ class TileRing {
     }
   }
 
-  // Rows outside [first, last] may hold anything, NaN too, so their nearest neighbour stands in.
-  KVFOLD_DEVICE TileRows Locate(uint32_t stage, int first, int last) const {
+  // Of the next tile. Rows outside [first, last] may hold anything, NaN too, so their nearest neighbour stands in.
+  KVFOLD_DEVICE TileRows Locate(int first, int last) const {
+    const uint32_t stage = BufferOf(stage_);
     const auto locate = [&](int plane, int row) -> uint32_t {
       row = min(max(row, first), last);
       const Plane& rows = tiles_.planes[plane];

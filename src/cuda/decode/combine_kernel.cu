@@ -10,7 +10,8 @@
 namespace kvfold::cuda {
 namespace {
 
-constexpr int kInFlight = 9;  // So that 16 warps cover a part from each of an H100's 132 processors.
+// With more parts than one warp loads at once, the block's warps share them.
+constexpr int kInFlight = 16;
 
 // Rows rank, rank + item.later_ranges, ... of an item. A row is one span of one column.
 struct Share {
@@ -25,21 +26,23 @@ struct Share {
   }
 };
 
-// With many parts the block's warps share them, and otherwise one warp does the row.
 KVFOLD_DEVICE void CombineRow(const DecodeParams& params, const Share& share, int column, int span,
                               bool together, int warp) {
   __shared__ alignas(16) float exchange[kCombineWarps][PartialFloats(1, kSpanDim)];
   const int stride = PartialFloats(params.columns, params.dim);
   const float* first = params.PartialOf(share.head, share.item.first_range, false) + PartialFloats(column, params.dim);
-  const auto row_of_part = [&](int part) { return first + max(2 * part, 1) * stride; };
-  SoftmaxState state = Gather<kInFlight>(row_of_part, together ? warp : 0, together ? kCombineWarps : 1,
-                                         share.item.later_ranges + 1, params.dim, span);
+  const int skipped = together ? warp : 0;
+  const int step = together ? kCombineWarps : 1;
+  const auto row_of_part = [&](int i) { return first + static_cast<uint32_t>(max(2 * (skipped + i * step), 1) * stride); };
+  const int parts = together ? (share.item.later_ranges - warp) / kCombineWarps + 1 : share.item.later_ranges + 1;
+  SoftmaxState state = parts <= 4 ? Gather<4>(row_of_part, parts, params.dim, span)
+                                  : Gather<kInFlight>(row_of_part, parts, params.dim, span);
   if (together) {
     __syncthreads();
     state.Write(exchange[warp], kSpanDim, 0);
     __syncthreads();
     if (warp > 0) return;
-    state = Gather<kCombineWarps>([&](int other) { return exchange[other]; }, 0, 1, kCombineWarps, kSpanDim, 0);
+    state = Gather<kCombineWarps>([&](int other) { return exchange[other]; }, kCombineWarps, kSpanDim, 0);
   }
   const ColumnOwner owner = OwnerOf(params, share.item.columns, share.head, column);
   WriteOutput(params.call, state, owner.token, share.head, owner.query_head, span);
@@ -48,7 +51,6 @@ KVFOLD_DEVICE void CombineRow(const DecodeParams& params, const Share& share, in
 __global__ __launch_bounds__(kCombineWarps* kLanes, 1) void CombineKernel(
     const __grid_constant__ DecodeParams params) {
   AllowNextKernel();
-  PreloadParams(params);
   const int span_shift = __popc((params.dim - 1) / kSpanDim);
   const int warp = Warp();
   AwaitPreviousKernel();

@@ -43,21 +43,15 @@ class TeamMember {
 
   KVFOLD_DEVICE void Run() {
     if (range_ >= params_.ranges) return;
-    const bool is_scribe = crew_ == 0 && Lane() == 0;
-    SplitItem& split_item = params_.split_items[range_ * call_.cache.kv_heads + head_];
-    if (is_scribe) split_item = {};
+    if (crew_ == 0 && Lane() == 0) Record() = {};
     for (Schedule<kColumns> schedule(params_, range_); !schedule.Done();) {
-      const Segment segment = schedule.Next(params_, range_);
-      if (is_scribe && segment.first_range < range_) {
-        split_item = {segment.columns, segment.first_range, segment.last_range - segment.first_range};
-      }
-      __syncwarp();
-      if (Lane() == 0) Note() = {schedule, segment};
-      Attend(segment);
+      Attend(schedule);
       SyncTeam();
       Finish(Note().segment);
       schedule = Note().schedule;
-      if (!schedule.Done()) SyncTeam();
+      if (schedule.Done()) return;
+      FenceAsync();
+      SyncTeam();
     }
   }
 
@@ -72,6 +66,10 @@ class TeamMember {
 
   KVFOLD_DEVICE Notes& Note() const {
     return Shared<Notes>(shared_ + params_.notes_offset + warp_ * kNoteBytes);
+  }
+
+  KVFOLD_DEVICE SplitItem& Record() const {
+    return params_.split_items[range_ * call_.cache.kv_heads + head_];
   }
 
   KVFOLD_DEVICE int Team() const {
@@ -91,7 +89,8 @@ class TeamMember {
   }
 
   // Leaves this warp's partial result in its ring.
-  KVFOLD_DEVICE void Attend(const Segment& segment) {
+  KVFOLD_DEVICE void Attend(Schedule<kColumns>& schedule) {
+    const Segment segment = schedule.Next(params_);
     const Sequence& sequence = segment.sequence;
     const TileWalk walk = {.pages = call_.page_table + segment.index * call_.page_table_stride,
                            .first_head = head_ - seat_,
@@ -99,9 +98,11 @@ class TeamMember {
                            .first = Uniform(segment.first_token + crew_ * kTileTokens),
                            .step = params_.team_crews * kTileTokens,
                            .end = Uniform(segment.end_token)};
-    queries_.Request(params_, segment.columns, head_);
-    ring_.Start(walk);
-    queries_.Write(params_, segment.columns, head_, keys_.source(), crew_);
+    queries_.Write(params_, segment.columns, head_, keys_.source(), crew_, [&] { ring_.Start(walk); });
+    if (Lane() == 0) {
+      Note() = {schedule, segment};
+      if (crew_ == 0 && segment.item_start < segment.start) Record() = schedule.Split(segment);
+    }
     SyncTeam();
 
     Sums sums;
@@ -115,7 +116,7 @@ class TeamMember {
       const int stop = Uniform(rows_stay ? min(walk.end, common.end - kTileTokens + 1) : token + 1);
       const bool plain = inside && call_.softcap == 0 && call_.alibi == nullptr;
       const int special_until = Uniform(!plain ? stop : walk.first + 1);
-      const TileRows rows = ring_.Locate(ring_.Acquire(), walk.keys.begin - token, walk.keys.end - 1 - token);
+      const TileRows rows = ring_.Locate(walk.keys.begin - token, walk.keys.end - 1 - token);
 #pragma unroll 1
       do {
         AttendTile(ring_.Acquire(), rows, sums, [&](typename Sums::PerKey& logits) {
@@ -133,7 +134,6 @@ class TeamMember {
     if (Lane() == 0) ReportFaults(params_.health, faults);
     sums.Write(RingOf(warp_), Note().segment.columns.count, values_.source().family,
                (faults | Note().segment.sequence.faults) != 0);
-    FenceAsync();
   }
 
   template <typename Adjust>
@@ -192,12 +192,13 @@ class TeamMember {
       const auto row_of_crew = [&](int crew) {
         return &Shared<float>(RingOf(warp_ + (crew - crew_) * params_.tiles.crew)) + PartialFloats(column, kDim);
       };
-      const SoftmaxState state = Gather<4>(row_of_crew, 0, 1, params_.team_crews, kDim, span);
-      if (segment.first_range == segment.last_range) {
+      const SoftmaxState state = params_.team_crews <= 2 ? Gather<2>(row_of_crew, params_.team_crews, kDim, span)
+          : Gather<16>(row_of_crew, params_.team_crews, kDim, span);
+      if (segment.item_start == segment.start && segment.item_end == segment.end) {
         const ColumnOwner owner = OwnerOf(params_, segment.columns, head_, column);
         WriteOutput(call_, state, owner.token, head_, owner.query_head, span);
       } else {
-        float* partial = params_.PartialOf(head_, range_, segment.first_range == range_);
+        float* partial = params_.PartialOf(head_, range_, segment.item_start == segment.start);
         state.Write(partial + PartialFloats(column, kDim), kDim, span);
       }
     }
@@ -224,8 +225,6 @@ __global__ __launch_bounds__(kWarps* kLanes, 1) void DecodeKernel(
   extern __shared__ uint4 shared_memory[];  // NOLINT(bugprone-dynamic-static-initializers)
   const uint32_t shared = SharedAddress(shared_memory);
   const Cache& cache = params.call.cache;
-  AllowNextKernel();
-  PreloadParams(params);
   FillPairTable(shared, cache.key.layout);
   if (cache.value.codec != cache.key.codec) {
     FillPairTable(shared + params.tiles.value.table_offset, cache.value.layout);

@@ -22,29 +22,30 @@ class TeamQueries {
 
   explicit KVFOLD_DEVICE TeamQueries(uint32_t address) : address_(Uniform(address)) {}
 
-  // Asks for the queries ahead of the first tiles, behind which they would queue.
-  static KVFOLD_DEVICE void Request(const DecodeParams& params, const Columns& columns, int kv_head) {
-    const AttendCall& call = params.call;
-    const int bytes = call.cache.head_dim * (call.queries.dtype == DType::kF32 ? 4 : 2);
-    const ColumnOwner owner = OwnerOf(params, columns, kv_head, Lane() % kColumns);
-    const std::byte* row = call.queries.Row(owner.token, owner.query_head);
-    constexpr int kSectorBytes = 32;
-#pragma unroll 1
-    for (int i = Lane() / kColumns * kSectorBytes; i < bytes; i += kLanes / kColumns * kSectorBytes) {
-      Prefetch(row + i);
-    }
-  }
-
-  // Each of the team's crews writes its share of the columns.
+  // Each of the team's crews writes its share of the columns. It calls start_copies() once the first
+  // queries have been asked for, as they would otherwise queue behind the tiles.
+  template <typename StartCopies>
   KVFOLD_DEVICE void Write(const DecodeParams& params, const Columns& columns, int kv_head,
-                           const Source& keys, int crew) const {
-    const AttendCall& call = params.call;
+                           const Source& keys, int crew, StartCopies start_copies) const {
+    constexpr int kAhead = 4;
+    const float key_scale = params.call.cache.key.Scale(kv_head);
+    RawQuery<kSpans> ahead[kAhead] = {};
 #pragma unroll 1
-    for (int column = crew; column < kColumns; column += params.team_crews) {
-      const ColumnOwner owner = OwnerOf(params, columns, kv_head, column);
+    for (int i = 0, column = crew; i == 0 || column < kColumns; ++i, column += params.team_crews) {
+      if (i % kAhead == 0) {
+#pragma unroll
+        for (int j = 0; j < kAhead; ++j) {
+          if (column + j * params.team_crews >= columns.count) break;
+          const ColumnOwner owner = OwnerOf(params, columns, kv_head, column + j * params.team_crews);
+          ahead[j] = LoadQuery<kSpans>(params.call, owner.token, owner.query_head);
+        }
+      }
+      if (i == 0) start_copies();
       Query<kSpans> query = {};
-      if (column < columns.count) query = ReadQuery<kSpans>(call, owner.token, kv_head, owner.query_head);
-      WriteColumn(query, column, keys);
+      if (column < columns.count) query = PrepareQuery(params.call, ahead[0], key_scale);
+      if (column < kColumns) WriteColumn(query, column, keys);
+#pragma unroll
+      for (int j = 1; j < kAhead; ++j) ahead[j - 1] = ahead[j];
     }
   }
 

@@ -80,9 +80,10 @@ bool FillBlock(DecodePlan& plan, int crew, int least_warps, int items, const Gpu
   DecodeParams& params = plan.params;
   params.tiles = PlanTiles(params.call.cache, params.dim, crew, gpu);
   params.head_groups = params.call.cache.kv_heads / crew;
+  params.tiles.idle_stages = Tune("KV_IDLE", params.tiles.idle_stages);
   const int idle = params.tiles.idle_stages;
   const int useful = Tune("KV_STAGES", kUsefulStages) + idle;
-  for (int crews = kVariants[plan.variant].MaxWarps() / crew; crews * crew >= least_warps; --crews) {
+  for (int crews = Tune("KV_WARPS", kVariants[plan.variant].MaxWarps()) / crew; crews * crew >= least_warps; --crews) {
     plan.warps = crews * crew;
     if (plan.warps > kSchedulers && crew == 1 && plan.warps % kSchedulers != 0 && plan.warps > 6) continue;
     params.team_crews = ChooseTeamCrews(crews, int64_t{items} * params.head_groups, gpu);

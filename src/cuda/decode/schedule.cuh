@@ -21,8 +21,10 @@ struct Segment {
   Columns columns;
   int first_token;  // Of its first tile.
   int end_token;
-  int first_range;  // Of the whole item.
-  int last_range;
+  int start;  // Positions among the costs of the whole batch.
+  int end;
+  int item_start;
+  int item_end;
 };
 
 template <int kColumns>
@@ -76,11 +78,13 @@ class Schedule {
 
   KVFOLD_DEVICE bool Done() const { return Uniform(position_ - end_) >= 0; }
 
-  KVFOLD_DEVICE Segment Next(const DecodeParams& params, int range) {
-    Work work = Describe(params, index_);
-    while (start_ + work.Cost() <= position_) {
+  KVFOLD_DEVICE Segment Next(const DecodeParams& params) {
+    Work work;
+#pragma unroll 1
+    for (;; ++index_) {
+      work = Describe(params, index_);
+      if (start_ + work.Cost() > position_) break;
       start_ += work.Cost();
-      work = Describe(params, ++index_);
     }
     const int item = work.items == 1 ? 0 : Quotient(position_ - start_, work.item_cost);
     const int item_start = start_ + item * work.item_cost;
@@ -98,10 +102,17 @@ class Schedule {
         .columns = {sequence.queries.begin, item * kColumns, min(columns, kColumns)},
         .first_token = token_at(position_),
         .end_token = token_at(stop),
-        .first_range = item_start == position_ ? range : Quotient(item_start, quota_),
-        .last_range = item_end == stop ? range : Quotient(item_end - 1, quota_)};
+        .start = position_,
+        .end = stop,
+        .item_start = item_start,
+        .item_end = item_end};
     position_ = stop;
     return segment;
+  }
+
+  KVFOLD_DEVICE SplitItem Split(const Segment& segment) const {
+    const int first_range = Quotient(segment.item_start, quota_);
+    return {segment.columns, first_range, Quotient(segment.item_end - 1, quota_) - first_range};
   }
 
  private:

@@ -78,29 +78,14 @@ KVFOLD_DEVICE void FenceAsync() {
   KVFOLD_FROM_SM90(asm volatile("fence.proxy.async.shared::cta;" ::: "memory");)
 }
 
-KVFOLD_DEVICE void Prefetch(const void* address) {
-  asm volatile("prefetch.global.L1 [%0];" ::"l"(address));
-}
-
-// Brings every line of a kernel's parameters into the constant cache at once. Otherwise the code
-// after AwaitPreviousKernel would miss them one by one.
-template <typename Params>
-KVFOLD_DEVICE void PreloadParams(const Params& params) {
-  constexpr uint32_t kLineWords = 16;
-  uint32_t all = 0;
-#pragma unroll
-  for (uint32_t i = 0; i < sizeof(Params) / 4; i += kLineWords) all |= reinterpret_cast<const uint32_t*>(&params)[i];
-  if (all == 0) __nanosleep(0);  // A use, without which the loads would be dropped.
-}
-
 // Lets the next kernel of the stream be launched as soon as there is room for it.
 KVFOLD_DEVICE void AllowNextKernel() { KVFOLD_FROM_SM90(asm volatile("griddepcontrol.launch_dependents;");) }
 
 // A kernel may be launched before its predecessor ends, and must call this before it touches global
 // memory.
 KVFOLD_DEVICE void AwaitPreviousKernel() {
-  AllowNextKernel();
   KVFOLD_FROM_SM90(asm volatile("griddepcontrol.wait;" ::: "memory");)
+  AllowNextKernel();
 }
 
 // __syncthreads for some of a block's warps. Barrier 0 is the whole block's.

@@ -17,18 +17,42 @@ struct Query {
   float factor;
 };
 
+// A query's bits as they were loaded. Nothing waits for them until they are prepared.
 template <int kSpans>
-KVFOLD_DEVICE Query<kSpans> ReadQuery(const AttendCall& call, int token, int kv_head,
-                                      int query_head) {
-  const Layout& keys = call.cache.key.layout;
+struct RawQuery {
+  uint32_t bits[kSpans][4];
+};
+
+template <int kSpans>
+KVFOLD_DEVICE RawQuery<kSpans> LoadQuery(const AttendCall& call, int token, int query_head) {
+  RawQuery<kSpans> raw = {};
+  const auto load = [&](const auto* row) {
+#pragma unroll
+    for (int i = 0; i < 4 * kSpans; ++i) {
+      const int dim = DimInSpan(i / 4, i % 4);
+      if (dim < call.cache.head_dim) raw.bits[i / 4][i % 4] = row[dim];
+    }
+  };
   const std::byte* row = call.queries.Row(token, query_head);
+  if (call.queries.dtype == DType::kF32) {
+    load(reinterpret_cast<const uint32_t*>(row));
+  } else {
+    load(reinterpret_cast<const uint16_t*>(row));
+  }
+  return raw;
+}
+
+template <int kSpans>
+KVFOLD_DEVICE Query<kSpans> PrepareQuery(const AttendCall& call, const RawQuery<kSpans>& raw, float key_scale) {
+  const Layout& keys = call.cache.key.layout;
+  const DType dtype = call.queries.dtype;
   Query<kSpans> query;
   float peak = 0;
 #pragma unroll
   for (int i = 0; i < 4 * kSpans; ++i) {
-    const int dim = DimInSpan(i / 4, i % 4);
+    const uint32_t bits = raw.bits[i / 4][i % 4];
     float& x = query.x[i / 4][i % 4];
-    x = dim < call.cache.head_dim ? ReadFloat(row, call.queries.dtype, dim) : 0;
+    x = dtype == DType::kF16 ? HalfToFloat(bits) : __uint_as_float(bits << (dtype == DType::kBf16 ? 16 : 0));
     peak = fmaxf(peak, fabsf(x));
   }
 
@@ -43,7 +67,7 @@ KVFOLD_DEVICE Query<kSpans> ReadQuery(const AttendCall& call, int token, int kv_
     float& x = query.x[i / 4][i % 4];
     x = x * normaliser * target;
   }
-  float factor = __fdividef(kLog2E, target) * call.scale * call.cache.key.Scale(kv_head);
+  float factor = __fdividef(kLog2E, target) * call.scale * key_scale;
   if (IsRotated(keys.family)) {
     RotateSpans(query.x, keys, Direction::kIntoCodec);
     factor *= InverseSqrt(static_cast<float>(keys.block_dim));

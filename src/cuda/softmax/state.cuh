@@ -20,14 +20,7 @@ struct SoftmaxState {
   float weights = 0;
   float values[4] = {};
 
-  // A row of a partial result, whose vectors have `dim` elements.
-  static KVFOLD_DEVICE SoftmaxState Read(const float* row, int dim, int span) {
-    const float2 softmax = *reinterpret_cast<const float2*>(row + dim);
-    const int first = DimInSpan(span, 0);
-    const float4 x = first < dim ? *reinterpret_cast<const float4*>(row + first) : float4{};
-    return {softmax.x, softmax.y, {x.x, x.y, x.z, x.w}};
-  }
-
+  // Writes a row of a partial result, whose vectors have `dim` elements.
   KVFOLD_DEVICE void Write(float* row, int dim, int span) const {
     const int first = DimInSpan(span, 0);
     if (first == 0) *reinterpret_cast<float2*>(row + dim) = {reference, weights};
@@ -36,42 +29,65 @@ struct SoftmaxState {
     }
   }
 
-  // oracle[merge-states]
-  template <int kCount>
-  KVFOLD_DEVICE void Absorb(const SoftmaxState (&others)[kCount]) {
-    float joint = reference;
+  // Scales what there is, so that weights up to 2^joint can be added.
+  KVFOLD_DEVICE void RaiseTo(float joint) {
+    const float factor = Exp2(reference - joint);
+    reference = joint;
+    weights *= factor;
 #pragma unroll
-    for (int i = 0; i < kCount; ++i) joint = fmaxf(joint, others[i].reference);
-    SoftmaxState sum = {joint};
-    sum.Add(*this);
-#pragma unroll
-    for (int i = 0; i < kCount; ++i) sum.Add(others[i]);
-    *this = sum;
-  }
-
-  // The other's reference must not be the larger.
-  KVFOLD_DEVICE void Add(const SoftmaxState& other) {
-    const float factor = Exp2(other.reference - reference);
-    weights += other.weights * factor;
-#pragma unroll
-    for (int i = 0; i < 4; ++i) values[i] += other.values[i] * factor;
+    for (int i = 0; i < 4; ++i) values[i] *= factor;
   }
 };
 
-// Absorbs rows row_at(first), row_at(first + step), ... below `end`, several loads at a time.
+// Joins the rows row_at(0) to row_at(count - 1) of partial results, kInFlight at a time.
+// oracle[merge-states]
 template <int kInFlight, typename RowAt>
-KVFOLD_DEVICE SoftmaxState Gather(RowAt row_at, int first, int step, int end, int dim, int span) {
+KVFOLD_DEVICE SoftmaxState Gather(RowAt row_at, int count, int dim, int span) {
+  const int element = min(DimInSpan(span, 0), dim - 4);
   SoftmaxState state;
 #pragma unroll 1
-  for (; first < end; first += kInFlight * step) {
-    SoftmaxState parts[kInFlight];
+  for (int first = 0; first < count; first += kInFlight) {
+    // Lane i weighs part i. Spare parts repeat the last one, with no weight.
+    const int own = first + Lane() % kInFlight;
+    const float2 softmax = *reinterpret_cast<const float2*>(row_at(min(own, count - 1)) + dim);
+    float4 parts[kInFlight];
 #pragma unroll
     for (int i = 0; i < kInFlight; ++i) {
-      if (first + i * step < end) parts[i] = SoftmaxState::Read(row_at(first + i * step), dim, span);
+      parts[i] = *reinterpret_cast<const float4*>(row_at(min(first + i, count - 1)) + element);
     }
-    state.Absorb(parts);
+    state.RaiseTo(fmaxf(state.reference, Max(softmax.x, 1, kInFlight)));
+    const float factor = own < count ? Exp2(softmax.x - state.reference) : 0;
+    state.weights += Sum(softmax.y * factor, 1, kInFlight);
+#pragma unroll
+    for (int i = 0; i < kInFlight; ++i) {
+      const float share = __shfl_sync(kAllLanes, factor, i);
+      state.values[0] += parts[i].x * share;
+      state.values[1] += parts[i].y * share;
+      state.values[2] += parts[i].z * share;
+      state.values[3] += parts[i].w * share;
+    }
   }
   return state;
+}
+
+// Writes elements `first` to `first` + 3 of a row, as far as it has them.
+KVFOLD_DEVICE void WriteFour(const AttendCall& call, std::byte* row, int first, const float (&x)[4]) {
+  const DType dtype = call.out.dtype;
+  const int count = call.cache.head_dim - first;
+  if (dtype != DType::kF32 && count >= 4 && BitCast<uint64_t>(row) % 8 == 0) [[likely]] {
+    const float limit = dtype == DType::kF16 ? kF16Max : kBf16Max;
+    const auto pair = [&](int i) {
+      const float low = Saturate(x[i], limit);
+      const float high = Saturate(x[i + 1], limit);
+      return dtype == DType::kF16 ? PackPair(low, high) : PackPair<Operand::kBf16>(low, high);
+    };
+    *reinterpret_cast<uint2*>(row + 2 * first) = {pair(0), pair(2)};
+    return;
+  }
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    if (i < count) WriteFloat(row, dtype, first + i, Saturate(x[i], kF32Max));
+  }
 }
 
 // Adds the sink, normalises, leaves the value codec's basis, and writes one span of the output.
@@ -80,7 +96,9 @@ KVFOLD_DEVICE SoftmaxState Gather(RowAt row_at, int first, int step, int end, in
 KVFOLD_DEVICE void WriteOutput(const AttendCall& call, SoftmaxState state, int token, int kv_head,
                                int query_head, int span) {
   if (call.sinks != nullptr && call.sinks[query_head] != -INFINITY) {
-    state.Absorb({SoftmaxState{Saturate(call.sinks[query_head] * kLog2E, kLogitLimit), 1.0F}});
+    const float sink = Saturate(call.sinks[query_head] * kLog2E, kLogitLimit);
+    state.RaiseTo(fmaxf(state.reference, sink));
+    state.weights += Exp2(sink - state.reference);
   }
   const Family family = call.cache.value.layout.family;
   float factor = call.cache.value.Scale(kv_head);
@@ -91,11 +109,8 @@ KVFOLD_DEVICE void WriteOutput(const AttendCall& call, SoftmaxState state, int t
   }
   const float inverse = state.weights == 0 ? 0 : __fdividef(1, state.weights);
 #pragma unroll
-  for (int i = 0; i < 4; ++i) {
-    if (DimInSpan(span, i) >= call.cache.head_dim) break;
-    WriteFloat(call.out.Row(token, query_head), call.out.dtype, DimInSpan(span, i),
-               Saturate(state.values[i] * inverse * factor, kF32Max));
-  }
+  for (int i = 0; i < 4; ++i) state.values[i] = state.values[i] * inverse * factor;
+  WriteFour(call, call.out.Row(token, query_head), DimInSpan(span, 0), state.values);
   if (call.lse.data != nullptr && DimInSpan(span, 0) == 0) {
     WriteFloat(call.lse.Row(token, query_head), DType::kF32, 0,
                (state.reference + __log2f(state.weights)) * kLn2);

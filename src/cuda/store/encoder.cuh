@@ -22,15 +22,16 @@ class Encoder {
   static constexpr int kCount = kStoreLaneDim;
   using Elements = float[kCount];
 
-  // `staging` is a multiple of 16, with room for the group's elements at 16 bits each.
-  KVFOLD_DEVICE Encoder(const Layout& layout, int group_lanes, uint32_t staging)
-      : layout_(layout), lanes_(group_lanes), first_((Lane() & (group_lanes - 1)) * kCount), staging_(staging) {}
+  // `staging` is a multiple of 16, with room for the group's elements at 16 bits each. `family` is
+  // the layout's, which the caller may know at compile time.
+  KVFOLD_DEVICE Encoder(const Layout& layout, Family family, int group_lanes, uint32_t staging)
+      : layout_(layout), family_(family), lanes_(group_lanes), first_((Lane() & (group_lanes - 1)) * kCount), staging_(staging) {}
 
   // Gives whether this lane had to saturate.
   KVFOLD_DEVICE bool Encode(Elements& x, float scale, const CellGrid& cells) const {
-    if (layout_.family == Family::kMinmax) return Minmax(x);
-    if (IsRotated(layout_.family)) return Codebook(x, cells);
-    if (layout_.family == Family::kBlockInt) return BlockInt(x);
+    if (family_ == Family::kMinmax) return Minmax(x);
+    if (IsRotated(family_)) return Codebook(x, cells);
+    if (family_ == Family::kBlockInt) return BlockInt(x);
     return Floats(x, scale);
   }
 
@@ -86,28 +87,27 @@ class Encoder {
   }
 
   KVFOLD_DEVICE bool Floats(Elements& x, float scale) const {
-    const Family family = layout_.family;
     if (scale != 1.0F) {
 #pragma unroll
       // oracle[fp8-write]: quant_utils.cuh:496-503
       for (int i = 0; i < kCount; ++i) x[i] = __fdiv_rn(x[i], scale);
     }
-    bool saturated = SaturateAll(x, FloatMax(family));
+    bool saturated = SaturateAll(x, FloatMax(family_));
     const auto put = [&](int piece, auto word) {
       Shared<uint4>(staging_ + first_ / 8 * layout_.bits + 16 * piece) = {
           word(4 * piece), word(4 * piece + 1), word(4 * piece + 2), word(4 * piece + 3)};
     };
-    if (family == Family::kF16) {
+    if (family_ == Family::kF16) {
       const auto word = [&](int i) { return PackPair(x[2 * i], x[2 * i + 1]); };
       put(0, word);
       put(1, word);
-    } else if (family == Family::kBf16) {
+    } else if (family_ == Family::kBf16) {
       const auto word = [&](int i) { return PackPair<Operand::kBf16>(x[2 * i], x[2 * i + 1]); };
       put(0, word);
       put(1, word);
-    } else if (family == Family::kE4m3) {
+    } else if (family_ == Family::kE4m3) {
       put(0, [&](int i) { return Fp8Word<Family::kE4m3>(x + 4 * i); });
-    } else if (family == Family::kE5m2) {
+    } else if (family_ == Family::kE5m2) {
       put(0, [&](int i) { return Fp8Word<Family::kE5m2>(x + 4 * i); });
     } else {
       put(0, [&](int i) { return Fp8Word<Family::kE4b15>(x + 4 * i); });
@@ -242,7 +242,6 @@ class Encoder {
   // oracle[turbo3-write]: ggml-turbo-quant.c:276-337
   // oracle[turbo4-write]: ggml-turbo-quant.c:459-567
   KVFOLD_DEVICE bool Codebook(Elements& x, const CellGrid& cells) const {
-    const Family family = layout_.family;
     const int lanes = RotationDim() / kCount;
     constexpr float kLimit = ElementLimit(Family::kMse, 0);
     float squares = SumOfSquares(x, lanes);
@@ -252,14 +251,14 @@ class Encoder {
       squares = SumOfSquares(x, lanes);
     }
     float scale = sqrtf(squares);
-    const float gain = UnitGain(family, scale) * __frsqrt_rn(static_cast<float>(RotationDim()));
-    Rotate(x, family, lanes, Direction::kIntoCodec);
+    const float gain = UnitGain(family_, scale) * __frsqrt_rn(static_cast<float>(RotationDim()));
+    Rotate(x, family_, lanes, Direction::kIntoCodec);
 #pragma unroll
     for (int i = 0; i < kCount; ++i) x[i] = fmaf(x[i], gain, 0);  // Adding 0 leaves no -0.
     Codes codes;
     Bucketize(x, cells, codes);
 
-    const bool is_turbo = family == Family::kTurbo;
+    const bool is_turbo = family_ == Family::kTurbo;
     if (is_turbo) {
       const float level = layout_.codebook.levels[Lane() % 16];
 #pragma unroll
@@ -291,6 +290,7 @@ class Encoder {
   }
 
   const Layout& layout_;
+  Family family_;
   int lanes_;
   int first_;  // This lane's first element.
   uint32_t staging_;

@@ -76,8 +76,10 @@ KVFOLD_DEVICE void CopyOut(uint8_t* destination, uint32_t staging, int bytes, in
 }
 
 // kSize is the bytes of an input element. kDim is as for Encoder, and also promises aligned rows.
-template <int kSize, int kDim>
-__global__ __launch_bounds__(kStoreThreads, kDim > 0 ? 10 : 8) void StoreKernel(const __grid_constant__ StoreParams params) {
+// kFamilies is empty, or the key's and the value's: without the other encoders, a kernel fits the
+// instruction cache.
+template <int kSize, int kDim, Family... kFamilies>
+__global__ __launch_bounds__(kStoreThreads, kDim > 0 ? 10 : 7) void StoreKernel(const __grid_constant__ StoreParams params) {
   __shared__ uint4 staging_area[kStoreThreads / 2 * StagingBytes(2) / 16];
   const StoreCall& call = params.call;
   const Cache& cache = call.cache;
@@ -107,30 +109,44 @@ __global__ __launch_bounds__(kStoreThreads, kDim > 0 ? 10 : 8) void StoreKernel(
   const auto page = static_cast<uint32_t>(slot >> 31 <= 0 ? params.by_page_size.Divide(static_cast<int>(slot)) : slot / cache.page_size);
   const uint32_t offset = static_cast<uint32_t>(slot) - page * cache.page_size;
 
-  const auto store = [&](const Input<kSize>& input, const Side& side, const CellGrid& cells) {
+  const auto store = [&](const Input<kSize>& input, const Side& side, Family family, const CellGrid& cells) {
     float x[kStoreLaneDim];
     input.Convert(call.keys.dtype, x);
     __syncwarp();
-    const float scale = IsFp8(side.layout.family) ? side.Scale(head) : 1.0F;
-    const bool saturated = Encoder<kDim>(side.layout, lanes, staging).Encode(x, scale, cells);
+    const float scale = IsFp8(family) ? side.Scale(head) : 1.0F;
+    const bool saturated = Encoder<kDim>(side.layout, family, lanes, staging).Encode(x, scale, cells);
     const uint32_t in_group = __ballot_sync(kAllLanes, saturated) >> (Lane() - member) << (kLanes - lanes);
     __syncwarp();
     if (!writes) return;
     if (in_group != 0 && member == 0) CountSaturatedVector(params.health);
     CopyOut(side.Vector(page, head, offset), staging, side.layout.bytes, member, lanes);
   };
+  const Family families[] = {kFamilies..., cache.key.layout.family, cache.value.layout.family};
   // A small call is quicker with a block for each side.
-  if (blockIdx.y == 0) store(key, cache.key, params.key_cells);
-  if (blockIdx.y == gridDim.y - 1) store(value, cache.value, params.value_cells);
+  if (blockIdx.y == 0) store(key, cache.key, families[0], params.key_cells);
+  if (blockIdx.y == gridDim.y - 1) store(value, cache.value, families[1], params.value_cells);
+}
+
+constexpr int kUsualDim = 128;
+
+template <Family kKey, Family kValue>
+Kernel<StoreParams> UsualKernel() {
+  return KernelOf<StoreParams, StoreKernel<2, kUsualDim, kKey, kValue>>();
 }
 
 }  // namespace
 
 Kernel<StoreParams> GetStoreKernel(const StoreParams& params) {
-  constexpr int kUsualDim = 128;
+  const Cache& cache = params.call.cache;
   if (params.call.keys.dtype == DType::kF32) return KernelOf<StoreParams, StoreKernel<4, 0>>();
-  if (params.aligned && params.call.cache.head_dim == kUsualDim) {
-    return KernelOf<StoreParams, StoreKernel<2, kUsualDim>>();
+  if (params.aligned && cache.head_dim == kUsualDim) {
+    const auto is = [&](Family key, Family value) {
+      return cache.key.layout.family == key && cache.value.layout.family == value;
+    };
+    using enum Family;
+    if (is(kE4m3, kMinmax)) return UsualKernel<kE4m3, kMinmax>();
+    if (is(kMse, kMinmax)) return UsualKernel<kMse, kMinmax>();
+    if (is(kTurbo, kTurbo)) return UsualKernel<kTurbo, kTurbo>();
   }
   return KernelOf<StoreParams, StoreKernel<2, 0>>();
 }
