@@ -1,6 +1,5 @@
 // Each bad argument gets a status that names it, before any byte is written.
 #include <cmath>
-#include <cstddef>
 #include <cstdint>
 #include <functional>
 #include <limits>
@@ -42,9 +41,7 @@ auto BrokenCopies(const BasicTensor<Void>& right, int traits) {
   add("dtype").dtype = right.dtype == DType::kU8 ? DType::kF16 : DType::kU8;
   add("null").data = nullptr;
   for (const int rank : {-1, right.rank - 1, right.rank + 1, 100}) add("rank").rank = rank;
-  if (right.dtype != DType::kU8) {
-    add("alignment").data = static_cast<std::byte*>(const_cast<void*>(right.data)) + 1;
-  }
+  if (right.dtype != DType::kU8) add("alignment").data = Advance(right.data, 1);
   add("last stride").strides[right.rank - 1] = 2;
   for (int axis = 0; axis < right.rank; ++axis) {
     const std::string of_axis = " of axis " + std::to_string(axis);
@@ -63,7 +60,7 @@ auto BrokenCopies(const BasicTensor<Void>& right, int traits) {
 // A call that is right until one of the arguments that it refers to is changed.
 class Call {
  public:
-  Call(std::function<absl::Status()> call, std::vector<std::span<Array>> outputs = {})
+  explicit Call(std::function<absl::Status()> call, std::vector<std::span<Array>> outputs = {})
       : call_(std::move(call)), outputs_(std::move(outputs)) {}
 
   template <typename Argument, typename Value>

@@ -74,7 +74,7 @@ TEST(NoGpu, EveryCudaCallSaysSoAndNoneFallsBack) {
   constexpr Device kGpu = Device::Cuda();
   Array memory(DType::kU8, {4096});
   const auto tensor = [&](int offset, DType dtype, std::initializer_list<int64_t> shape) {
-    return Tensor::Dense(Slice(memory.tensor(), 0, offset, 0).data, dtype, kGpu, shape);
+    return Tensor::Dense(Advance(memory.tensor().data, offset), dtype, kGpu, shape);
   };
   const Tensor a = tensor(0, DType::kF32, {1, 1, 32});
   const Tensor b = tensor(256, DType::kF32, {1, 1, 32});

@@ -79,7 +79,7 @@ reference::Attention MergeRow(const PartialArrays& a, const PartialArrays& b, in
   const std::vector<float> a_out = a.out.Floats(row);
   const std::vector<float> b_out = b.out.Floats(row);
   reference::Attention merged = {std::vector<double>(a_out.size()), std::max(a_lse, b_lse)};
-  if (merged.lse == -INFINITY) return merged;
+  if (std::isinf(merged.lse)) return merged;
   merged.lse += std::log1p(std::exp(-std::fabs(a_lse - b_lse)));
   for (size_t i = 0; i < a_out.size(); ++i) {
     merged.out[i] =

@@ -37,8 +37,8 @@ struct FloatType {
                            ? std::ldexp(mantissa, 1 - bias - mantissa_bits)
                            : std::ldexp(steps + mantissa, exponent - bias - mantissa_bits);
     if (exponent == (1 << exponent_bits) - 1) {
-      if (specials == Specials::kIeee) magnitude = mantissa == 0 ? kInf : NAN;
-      if (specials == Specials::kOnlyNan && mantissa == steps - 1) magnitude = NAN;
+      if (specials == Specials::kIeee) magnitude = mantissa == 0 ? HUGE_VAL : std::nan("");
+      if (specials == Specials::kOnlyNan && mantissa == steps - 1) magnitude = std::nan("");
     }
     return code >= sign_bit() ? -magnitude : magnitude;
   }

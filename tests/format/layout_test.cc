@@ -22,7 +22,7 @@ Layout LayoutOf(std::string_view codec, int head_dim) {
 }
 
 TEST(Layout, SizesAreThoseOfTheSpecs) {
-  constexpr std::array kDims = {64, 80, 127, 128, 256};
+  static constexpr std::array kDims = {64, 80, 127, 128, 256};
   struct Sizes {
     std::string_view codec;
     std::array<int, kDims.size()> bytes;
@@ -100,8 +100,8 @@ TEST(Layout, CodebooksAreOptimalForTheirBlock) {
       const int last = (1 << codec.bits) - 1;
       for (int i = 0; i <= last; ++i) {
         SCOPED_TRACE(testing::Message() << codec.name << " at " << dim << ", level " << i);
-        const double low = i > 0 ? book.thresholds[i - 1] * to_unit_variance : -INFINITY;
-        const double high = i < last ? book.thresholds[i] * to_unit_variance : INFINITY;
+        const double low = i > 0 ? book.thresholds[i - 1] * to_unit_variance : -HUGE_VAL;
+        const double high = i < last ? book.thresholds[i] * to_unit_variance : HUGE_VAL;
         EXPECT_NEAR(book.levels[i] * to_unit_variance, Centroid(low, high), 0.005);
         if (i < last) {
           EXPECT_NEAR(book.thresholds[i], (book.levels[i] + book.levels[i + 1]) / 2, 1e-6);

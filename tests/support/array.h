@@ -5,6 +5,7 @@
 #include <array>
 #include <cstdint>
 #include <span>
+#include <type_traits>
 #include <vector>
 
 #include "kvfold/buffer.h"
@@ -70,11 +71,15 @@ class Array {
   Buffer buffer_;
 };
 
+template <typename Void>
+Void* Advance(Void* data, int64_t bytes) {
+  return static_cast<std::conditional_t<std::is_const_v<Void>, const char, char>*>(data) + bytes;
+}
+
 // `size` steps of one axis, from `begin`.
 template <typename Void>
 BasicTensor<Void> Slice(BasicTensor<Void> tensor, int axis, int64_t begin, int64_t size) {
-  tensor.data = static_cast<uint8_t*>(const_cast<void*>(tensor.data)) +
-                begin * tensor.strides[axis] * SizeOf(tensor.dtype);
+  tensor.data = Advance(tensor.data, begin * tensor.strides[axis] * SizeOf(tensor.dtype));
   tensor.shape[axis] = size;
   return tensor;
 }
