@@ -236,7 +236,8 @@ class Accumulator {
       const I16s rounded = RoundProducts(products[i], products[i + 1], inverse);
       hn::Store(rounded, kI16, scratch_.integer_weights + row * kTileTokens + i * kLanes);
       if constexpr (kIsMinmax) {
-        sum = MulAddPairs(rounded, hn::Set(kI16, MiddleCode(format_.layout.bits)), sum);
+        sum = MulAddPairs(
+            rounded, hn::Set(kI16, static_cast<int16_t>(MiddleCode(format_.layout.bits))), sum);
       }
     }
     if constexpr (kIsMinmax) state.middle_sum = hn::ReduceSum(kI32, sum);

@@ -171,25 +171,33 @@ HWY_AFTER_NAMESPACE();
 #if HWY_ONCE
 namespace kvfold::cpu {
 
+namespace {
+
 HWY_EXPORT(RunTask);
 HWY_EXPORT(Target);
 
+Workspace WorkspaceOf(const AttendCall& call, const Execution& execution) {
+  return {call, UsableThreads(execution.threads), execution.workspace};
+}
+
+}  // namespace
+
 int64_t WorkspaceBytes(const AttendCall& call, const Execution& execution) {
-  return Workspace(call, execution).bytes();
+  return WorkspaceOf(call, execution).bytes();
 }
 
 std::string KernelName(const AttendCall& call, const Execution& execution) {
   const auto arithmetic = [](const Side& side) {
     return IsFloat(side.layout.family) ? "f32" : "int16";
   };
-  const int threads = Workspace(call, execution).threads();
-  return absl::StrCat("cpu ", hwy::TargetName(KVFOLD_DISPATCH(Target, execution)()), " panels (",
+  const int threads = WorkspaceOf(call, execution).threads();
+  return absl::StrCat("cpu ", hwy::TargetName(KVFOLD_DISPATCH(Target, execution)()), " tiled, ",
                       arithmetic(call.cache.key), " keys, ", arithmetic(call.cache.value),
-                      " values), ", threads, threads == 1 ? " thread" : " threads");
+                      " values, ", threads, threads == 1 ? " thread" : " threads");
 }
 
 void Attend(const AttendCall& call, const Execution& execution) {
-  const Workspace workspace(call, execution);
+  const Workspace workspace = WorkspaceOf(call, execution);
   const Schedule schedule(call, workspace);
   const AttendJob job = {.call = call,
                          .workspace = workspace,

@@ -59,7 +59,6 @@ struct ChunkFormat {
   // So that no read leaves the vector, the last chunk may overlap the one before it.
   std::array<int, kMaxChunks> first_element;
   std::array<int, kMaxChunks> offset;  // In the vector, or in its nibbles if they are widened.
-
   std::array<int, kMaxChunks> block;
 
   // The rest is for codes, not floats.
@@ -68,7 +67,7 @@ struct ChunkFormat {
   BitPlane low_plane;
   BitPlane high_plane;
 
-  bool IsFloat() const { return coding < Coding::kInt8; }
+  bool IsFloat() const { return kvfold::IsFloat(layout.family); }
   bool IsNarrow() const { return layout.bits < 4; }
   int Columns() const { return chunks * kChunkDim; }
   int ChunkBytes() const { return IsNarrow() ? kBlockBytes : kChunkDim * layout.bits / 8; }

@@ -21,6 +21,15 @@
 HWY_BEFORE_NAMESPACE();
 namespace kvfold::cpu::HWY_NAMESPACE {
 
+// A product that overflows saturates, but an infinity that the cache holds stays one.
+HWY_INLINE void ApplyScale(float* elements, int count, float scale) {
+  for (int i = 0; i < count; i += kLanes) {
+    const F32s x = hn::Load(kF32, elements + i);
+    const F32s scaled = SaturateLanes(hn::Mul(x, hn::Set(kF32, scale)), kF32Max);
+    hn::Store(hn::IfThenElse(hn::IsFinite(x), scaled, x), kF32, elements + i);
+  }
+}
+
 void LoadSide(const LoadCall& call, Role role, int64_t begin, int64_t end) {
   const Cache& cache = call.cache;
   const Side& side = role == Role::kKeys ? cache.key : cache.value;
@@ -35,14 +44,14 @@ void LoadSide(const LoadCall& call, Role role, int64_t begin, int64_t end) {
     const int64_t slot = call.slots[token];
     for (int head = 0; head < cache.kv_heads; ++head) {
       if (slot < 0) {
-        std::memset(rows.Row(token, head), 0, cache.head_dim * SizeOf(rows.dtype));
+        std::memset(rows.Row(token, head), 0, cache.head_dim * sizeof(float));
         continue;
       }
       const uint8_t* vector = side.Vector(slot / cache.page_size, head, slot % cache.page_size);
       decode(vector, *locate_codes(&vector, 1), elements.data());
       RotateBack(side.layout, elements.data());
-      if (side.scales != nullptr) Scale(elements.data(), format.Columns(), side.Scale(head));
-      WriteRow(elements.data(), cache.head_dim, rows.dtype, rows.Row(token, head));
+      if (side.scales != nullptr) ApplyScale(elements.data(), format.Columns(), side.Scale(head));
+      std::memcpy(rows.Row(token, head), elements.data(), cache.head_dim * sizeof(float));
     }
   }
 }

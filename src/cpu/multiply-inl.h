@@ -32,7 +32,7 @@ inline constexpr int kStripLanes = 2 * kLanes;
 inline constexpr int kGroupRows = kLanes == 16 ? 8 : 4;
 
 template <typename Term>
-inline constexpr int kTermsPerStep = sizeof(float) / sizeof(Term);
+inline constexpr int kTermsPerStep = std::is_same_v<Term, float> ? 1 : 2;
 
 template <class V>
 struct Strip {

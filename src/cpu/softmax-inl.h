@@ -94,7 +94,8 @@ class Softmax {
   }
 
   Mass MassOfRow(int row) const {
-    return {.peak = scratch_.rows[row].peak, .sum = SumOfWeights(row) * (1 << kWeightShift)};
+    return {.peak = scratch_.rows[row].peak,
+            .sum = SumOfWeights(row) * static_cast<float>(1 << kWeightShift)};
   }
 
  private:

@@ -7,7 +7,6 @@
 #include "kvfold/limits.h"
 #include "src/core/calls.h"
 #include "src/cpu/sizes.h"
-#include "src/cpu/threads.h"
 
 namespace kvfold::cpu {
 namespace {
@@ -42,8 +41,8 @@ class Workspace::Carver {
   int64_t used_ = 0;
 };
 
-Workspace::Workspace(const AttendCall& call, const Execution& execution)
-    : base_(NextLine(execution.workspace)),
+Workspace::Workspace(const AttendCall& call, int threads, std::byte* memory)
+    : base_(NextLine(memory)),
       rows_(std::min(call.GroupSize() * (call.query_starts == nullptr ? 1 : call.tokens),
                      kBlockRows)),
       columns_(RoundUp(std::max(call.cache.key.layout.coded_dim, call.cache.value.layout.coded_dim),
@@ -58,8 +57,7 @@ Workspace::Workspace(const AttendCall& call, const Execution& execution)
 
   // Threads may take three quarters of the limit, and partial blocks what is left.
   const int64_t room = kMaxWorkspaceBytes - kCacheLineBytes - table_bytes_;
-  threads_ = static_cast<int>(
-      std::min<int64_t>(UsableThreads(execution.threads), room / 4 * 3 / scratch_bytes_));
+  threads_ = static_cast<int>(std::min<int64_t>(threads, room / 4 * 3 / scratch_bytes_));
   partial_blocks_ =
       static_cast<int>(std::min<int64_t>(threads_ == 1 ? 0 : threads_ * kPartsPerThread,
                                          (room - threads_ * scratch_bytes_) / partial_bytes_));

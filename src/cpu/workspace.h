@@ -61,8 +61,8 @@ struct SequenceStart {
 
 class Workspace {
  public:
-  // execution.workspace may be null, if only sizes are wanted.
-  Workspace(const AttendCall& call, const Execution& execution);
+  // For at most this many threads. `memory` may be null, if only sizes are wanted.
+  Workspace(const AttendCall& call, int threads, std::byte* memory);
 
   int64_t bytes() const;
   int threads() const { return threads_; }
