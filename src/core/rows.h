@@ -22,6 +22,10 @@ struct BasicRows {
   constexpr Byte* Row(int64_t token, int head) const {
     return data + token * token_stride + head * head_stride;
   }
+  // Whether every row lies at a multiple of this power of two.
+  bool IsAlignedTo(int bytes) const {
+    return (reinterpret_cast<uintptr_t>(data) | token_stride | head_stride) % bytes == 0;
+  }
 };
 
 using Rows = BasicRows<std::byte>;

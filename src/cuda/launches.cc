@@ -1,11 +1,14 @@
 // The back end's calls that launch kernels.
+#include <algorithm>
 #include <cstdint>
+#include <optional>
 #include <string>
 
 #include "src/core/arithmetic.h"
 #include "src/core/status_macros.h"
 #include "src/cuda/backend.h"
 #include "src/cuda/decode/plan.h"
+#include "src/cuda/prefill/plan.h"
 #include "src/cuda/runtime/runtime.h"
 #include "src/cuda/softmax/merge_kernel.h"
 #include "src/cuda/store/params.h"
@@ -15,10 +18,27 @@ namespace {
 
 constexpr int kWarpThreads = 32;
 
-absl::StatusOr<DecodePlan> Plan(const AttendCall& call, const Execution& execution) {
-  if (call.tail_keys.data != nullptr) return absl::UnimplementedError("tail: needs the CPU");
+// Lengths are on the device, so a call that might have long chunks launches both kernels, and each
+// finds its own sequences. They use the workspace one after the other.
+struct AttendPlans {
+  int multiprocessors;
+  DecodePlan decode;
+  std::optional<PrefillPlan> prefill;
+};
+
+absl::StatusOr<AttendPlans> Plan(const AttendCall& call, const Execution& execution) {
   KVFOLD_ASSIGN_OR_RETURN(const Gpu gpu, FindGpu(execution));
-  return PlanDecode(call, call.tokens, gpu);
+  const std::optional<PrefillPlan> prefill = PlanPrefill(call, gpu);
+  const int max_queries = prefill.has_value() ? prefill->params.max_decode_queries : call.tokens;
+  return AttendPlans{gpu.multiprocessors, PlanDecode(call, max_queries, gpu), prefill};
+}
+
+template <typename Params, typename KernelPlan>
+absl::Status LaunchAndCombine(Kernel<Params> kernel, KernelPlan& plan, int multiprocessors, const Execution& execution) {
+  plan.params.Bind(execution);
+  KVFOLD_RETURN_IF_ERROR(Launch(kernel, plan.params, {dim3(plan.blocks), plan.warps * kWarpThreads, plan.shared_bytes}, execution));
+  const dim3 blocks(std::min(plan.params.SplitItemCount(), multiprocessors));
+  return Launch<AttendParams>(GetCombineKernel(), plan.params, {blocks, kCombineWarps * kWarpThreads}, execution);
 }
 
 }  // namespace
@@ -43,24 +63,20 @@ absl::Status Merge(const MergeCall& call, const Execution& execution) {
 }
 
 absl::Status Attend(const AttendCall& call, const Execution& execution) {
-  KVFOLD_ASSIGN_OR_RETURN(DecodePlan plan, Plan(call, execution));
-  plan.UseWorkspace(execution.workspace);
-  plan.params.health = execution.health;
-  KVFOLD_RETURN_IF_ERROR(Launch(GetDecodeKernel(plan.variant), plan.params,
-                                {dim3(plan.blocks), plan.warps * kWarpThreads, plan.shared_bytes},
-                                execution));
-  return Launch(GetCombineKernel(), plan.params, {dim3(plan.combine_blocks), kCombineWarps * kWarpThreads},
-                execution);
+  KVFOLD_ASSIGN_OR_RETURN(AttendPlans plans, Plan(call, execution));
+  KVFOLD_RETURN_IF_ERROR(LaunchAndCombine(GetDecodeKernel(plans.decode.variant), plans.decode, plans.multiprocessors, execution));
+  if (!plans.prefill.has_value()) return absl::OkStatus();
+  return LaunchAndCombine(GetPrefillKernel(plans.prefill->shape), *plans.prefill, plans.multiprocessors, execution);
 }
 
 absl::StatusOr<int64_t> WorkspaceBytes(const AttendCall& call, const Execution& execution) {
-  KVFOLD_ASSIGN_OR_RETURN(const DecodePlan plan, Plan(call, execution));
-  return plan.WorkspaceBytes();
+  KVFOLD_ASSIGN_OR_RETURN(const AttendPlans plans, Plan(call, execution));
+  return std::max(plans.decode.params.WorkspaceBytes(), plans.prefill.has_value() ? plans.prefill->params.WorkspaceBytes() : 0);
 }
 
 absl::StatusOr<std::string> KernelName(const AttendCall& call, const Execution& execution) {
-  KVFOLD_ASSIGN_OR_RETURN(const DecodePlan plan, Plan(call, execution));
-  return plan.Name();
+  KVFOLD_ASSIGN_OR_RETURN(const AttendPlans plans, Plan(call, execution));
+  return plans.decode.Name() + (plans.prefill.has_value() ? " + " + plans.prefill->Name() : "");
 }
 
 }  // namespace kvfold::cuda

@@ -7,6 +7,7 @@
 #include <type_traits>
 
 #include "kvfold/limits.h"
+#include "src/core/calls.h"
 #include "src/cuda/codecs/codebook_reader.cuh"
 #include "src/cuda/codecs/float_reader.cuh"
 #include "src/cuda/codecs/reader_shape.h"
@@ -29,13 +30,32 @@ struct Reader : ReaderOfFamily<kCodecTable[kRow].family, kCodecTable[kRow].bits>
   static constexpr Operand kOperand = kFamily == Family::kBf16 ? Operand::kBf16 : Operand::kF16;
 };
 
+// One quarter of a chunk of a vector, as pairs of neighbouring elements.
+template <typename VectorReader, int kChunk>
+KVFOLD_DEVICE void ReadQuarter(const Source& source, Place vector, int chunk, int quarter, uint32_t (&pairs)[kChunk / 8]) {
+  constexpr int kCount = kChunk / 4;
+  auto codes = VectorReader::template Load<kCount>(source, vector, chunk, quarter * kCount);
+  if constexpr (IsFloat(VectorReader::kFamily)) {
+    if ((chunk + 1) * kChunk > source.coded_dim) {
+      VectorReader::template KeepFirst<kCount>(codes, source.coded_dim - chunk * kChunk - quarter * kCount);
+    }
+  }
+  VectorReader::template Along<kCount>(source, codes, pairs);
+}
+
+// The whole block fills the tables of both sides.
+KVFOLD_DEVICE void FillPairTables(uint32_t shared, const Cache& cache, int value_table_offset) {
+  FillPairTable(shared, cache.key.layout);
+  if (cache.value.codec != cache.key.codec) FillPairTable(shared + value_table_offset, cache.value.layout);
+}
+
 // kRow is a row of kCodecTable, for vectors of exactly kDim elements at even addresses, or
 // kAnyCodec, for any vector of up to kDim elements.
 template <Sides kSide, int kRow, int kDim>
 class SideReader {
  public:
   KVFOLD_DEVICE SideReader(const Layout& layout, const ReaderParams& params, uint32_t shared)
-      : layout_(layout), params_(params), table_(Uniform(shared + params.table_offset) + 4 * Lane()) {}
+      : layout_(layout), params_(params), table_(shared + params.table_offset + 4 * Lane()) {}
 
   KVFOLD_DEVICE Source source() const {
     if constexpr (kRow == kAnyCodec) {
@@ -65,7 +85,7 @@ class SideReader {
   static constexpr bool AnyUsed(int begin, int end) {
     for (int row = begin; row < end; ++row) {
       const CodecRow& codec = kCodecTable[row];
-      if ((codec.sides == Sides::kBoth || codec.sides == kSide) &&
+      if ((kSide == Sides::kBoth || codec.sides == Sides::kBoth || codec.sides == kSide) &&
           MakeGeometry(codec, kMinHeadDim).coded_dim <= kDim) {
         return true;
       }

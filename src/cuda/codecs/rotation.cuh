@@ -41,7 +41,10 @@ KVFOLD_DEVICE float FlipSign(float x, uint32_t signs, int bit) {
 
 template <int kCount>
 KVFOLD_DEVICE void FlipSigns(float (&x)[kCount], Flip flip) {
-  const int first = Lane() * kCount % kTurboBlockDim;
+  // Volatile, or the masks would be hoisted out of the callers' loops and fill their registers.
+  uint32_t lane;
+  asm volatile("mov.u32 %0, %%laneid;" : "=r"(lane));
+  const int first = static_cast<int>(lane * kCount % kTurboBlockDim);
   const uint32_t signs = TurboSigns(flip, first / 32) >> first % 32;
 #pragma unroll
   for (int i = 0; i < kCount; ++i) x[i] = FlipSign(x[i], signs, i);

@@ -4,8 +4,8 @@
 // Each lane takes kCount consecutive elements of one chunk of a vector:
 //
 //   Load<kCount>(source, vector, chunk, first)  their codes, from element `first` of the chunk
-//   Along<kCount>(source, codes, pairs)         pairs[i] = elements 2i and 2i + 1 (for keys)
-//   Across<kCount>(source, a, b, pairs)         pairs[i] = element i of a and of b (for values)
+//   Along<kCount>(source, codes, pairs)         pairs[i] = elements 2i and 2i + 1
+//   Across<kCount>(source, a, b, pairs)         pairs[i] = element i of a and of b (values only)
 #ifndef SRC_CUDA_CODECS_SOURCE_CUH_
 #define SRC_CUDA_CODECS_SOURCE_CUH_
 

@@ -102,8 +102,9 @@ bool CanShareTiles(const Cache& cache) {
           }));
 }
 
-TileLayout PlanTiles(const Cache& cache, int dim, int crew, const Gpu& gpu) {
+TileLayout PlanTiles(const Cache& cache, int dim, int crew, Reuse reuse, const Gpu& gpu) {
   TileLayout tiles = {};
+  tiles.l2_policy = static_cast<uint64_t>(reuse);
   tiles.copy = ChooseCopy(cache, crew, gpu);
   tiles.within_pages = cache.page_size % kTileTokens == 0;
   tiles.rows_wander = tiles.copy == CopyKind::kRows && !EveryPlane(cache, crew, [&](const PlaneView& plane) {

@@ -21,6 +21,11 @@ enum class CopyKind : uint8_t {
   kRows,      // Each token is moved in pieces, and lands as far from a multiple of 16 as it was.
 };
 
+constexpr const char* NameOf(CopyKind copy) {
+  constexpr std::array kNames = {"bulk", "bulk rows", "runs", "rows"};
+  return kNames[static_cast<int>(copy)];
+}
+
 inline constexpr int kInversePiecesShift = 24;
 
 // Bytes that are copied together: whole slots, or else keys and then values.
@@ -38,7 +43,11 @@ struct Plane {
 // into its pitch the row lies.
 inline constexpr int kStageHeaderBytes = 2 * kTileTokens;
 
+// The words that createpolicy gives. What is read once must not push everything else out of L2.
+enum class Reuse : uint64_t { kOnce = 0x12F0000000000000, kAgain = 0x1000000000000000 };
+
 struct TileLayout {
+  uint64_t l2_policy;
   CopyKind copy;
   bool within_pages;  // Whether every tile lies in one page.
   bool rows_wander;   // Whether a row's place in a stage can change from tile to tile.
@@ -64,7 +73,7 @@ bool IsTokenMajor(const Cache& cache);
 bool CanShareTiles(const Cache& cache);
 
 // `dim` is the vector size that the kernel was compiled for. `crew` divides the KV heads.
-TileLayout PlanTiles(const Cache& cache, int dim, int crew, const Gpu& gpu);
+TileLayout PlanTiles(const Cache& cache, int dim, int crew, Reuse reuse, const Gpu& gpu);
 
 }  // namespace kvfold::cuda
 

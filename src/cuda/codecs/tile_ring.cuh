@@ -23,14 +23,6 @@ struct TileWalk {
   int end;
 };
 
-// Where the vectors that this lane reads lie in a stage. Lane 4g + t reads the keys and the scales
-// of rows g and g + 8, and the values of rows 2t, 2t + 1, 2t + 8 and 2t + 9.
-struct TileRows {
-  uint32_t keys[2];
-  uint32_t scales[2];
-  uint32_t values[4];
-};
-
 class TileRing {
  public:
   // `seat` is this warp's place in its crew. The block must synchronise before the ring is used.
@@ -78,22 +70,12 @@ class TileRing {
     }
   }
 
-  // Of the next tile. Rows outside [first, last] may hold anything, NaN too, so their nearest neighbour stands in.
-  KVFOLD_DEVICE TileRows Locate(int first, int last) const {
-    const uint32_t stage = BufferOf(stage_);
-    const auto locate = [&](int plane, int row) -> uint32_t {
-      row = min(max(row, first), last);
-      const Plane& rows = tiles_.planes[plane];
-      return rows.offset + seat_ * rows.head_pitch + row * rows.pitch +
-             (tiles_.copy == CopyKind::kRows ? Header(stage, plane, row) : 0);
-    };
-    const auto value = [&](int row) { return locate(tiles_.plane_count - 1, row) + tiles_.value_offset; };
-    const int g = LaneRow();
-    const int t = LaneInRow();
-    __syncwarp();  // Other lanes wrote the header.
-    return {{locate(0, g), locate(0, g + 8)},
-            {value(g), value(g + 8)},
-            {value(2 * t), value(2 * t + 1), value(2 * t + 8), value(2 * t + 9)}};
+  // Where this warp's key (side 0) or value (side 1) of a row lies in the stage of the next tile.
+  KVFOLD_DEVICE uint32_t Offset(int side, int row) const {
+    const int plane = side * (tiles_.plane_count - 1);
+    const Plane& rows = tiles_.planes[plane];
+    return rows.offset + seat_ * rows.head_pitch + row * rows.pitch + side * tiles_.value_offset +
+           (tiles_.copy == CopyKind::kRows ? Header(BufferOf(stage_), plane, row) : 0);
   }
 
   // Whether this lane met a page outside the cache. Page 0 was read in its place.
@@ -145,9 +127,9 @@ class TileRing {
 
   KVFOLD_DEVICE void CopyWholeTile(uint32_t buffer, Barrier full) const {
     full.ArriveExpecting(tiles_.bulk_bytes);
-    CopyBulk(buffer, found_[0], tiles_.planes[0].bytes, full);
+    CopyBulk(buffer, found_[0], tiles_.planes[0].bytes, full, tiles_.l2_policy);
     if (tiles_.plane_count > 1) {
-      CopyBulk(buffer + tiles_.planes[1].offset, found_[1], tiles_.planes[1].bytes, full);
+      CopyBulk(buffer + tiles_.planes[1].offset, found_[1], tiles_.planes[1].bytes, full, tiles_.l2_policy);
     }
   }
 
@@ -168,10 +150,11 @@ class TileRing {
         if (Lane() < kTileTokens) Header(buffer, i, row) = Misalignment(source);
         CopyRows(destination, source, plane);
       } else if (Lane() < kTileTokens) {
-        CopyBulk(destination + row * plane.pitch, source, plane.row_bytes, full);
+        CopyBulk(destination + row * plane.pitch, source, plane.row_bytes, full, tiles_.l2_policy);
       }
     }
     if (!tiles_.IsBulk()) full.ArriveAfterPieces();
+    __syncwarp();  // Every lane reads the header.
   }
 
   KVFOLD_DEVICE void CopyRun(uint32_t destination, const uint8_t* source, int bytes) const {

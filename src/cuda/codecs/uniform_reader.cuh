@@ -12,6 +12,12 @@ namespace kvfold::cuda {
 
 constexpr int MiddleCode(int bits) { return 1 << (bits - 1); }
 
+// What the middle code of a minmax vector stands for.
+KVFOLD_DEVICE float MiddleValue(const Source& source, Place vector) {
+  const float2 step_and_minimum = __half22float2(source.Scales(vector, 0));
+  return fmaf(step_and_minimum.x, static_cast<float>(MiddleCode(source.bits)), step_and_minimum.y);
+}
+
 template <Family kFamily, int kBits>
 struct UniformReader {
   static constexpr bool kIsBlock = kFamily == Family::kBlockInt;
@@ -39,10 +45,15 @@ struct UniformReader {
   template <int kCount>
   static KVFOLD_DEVICE void Along(const Source& /*source*/, const Codes<kCount>& codes,
                                   uint32_t (&pairs)[kCount / 2]) {
-    static_assert(kStride == 8, "no key codec packs uniform codes closer");
+    constexpr int kLast = Codes<kCount>::kWords - 1;
 #pragma unroll
     for (int i = 0; i < kCount / 2; ++i) {
-      pairs[i] = Centred(__byte_perm(codes.words[i / 2], 0, i % 2 == 0 ? 0x4140 : 0x4342), 0);
+      const int low = 2 * i * kStride;
+      const int high = low + kStride;
+      const int word = low / 32;
+      const uint32_t selector = 0x1010 + 0x11 * (low / 8 - 4 * word) + 0x1100 * (high / 8 - 4 * word);
+      const uint32_t windows = __byte_perm(codes.words[word], codes.words[min(word + 1, kLast)], selector);
+      pairs[i] = Centred(windows, low % 8, high % 8);
     }
   }
 
@@ -52,7 +63,7 @@ struct UniformReader {
                                    const Codes<kCount>& b, uint32_t (&pairs)[kCount]) {
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
-      pairs[i] = Centred(Windows(a.words, b.words, i * kStride / 8), i * kStride % 8);
+      pairs[i] = Centred(Windows(a.words, b.words, i * kStride / 8), i * kStride % 8, i * kStride % 8);
     }
   }
 
@@ -70,14 +81,15 @@ struct UniformReader {
   }
 
   // An f16 from 1024 to 2048 counts its mantissa in ones, so a code needs no shift to become one.
-  static KVFOLD_DEVICE uint32_t Centred(uint32_t windows, int position) {
-    constexpr uint32_t kBothHalves = 0x10001;
+  static KVFOLD_DEVICE uint32_t Centred(uint32_t windows, int low_position, int high_position) {
+    constexpr uint32_t kCode = (1U << kBits) - 1;
     constexpr uint32_t kTwosComplement = kBits == 8 ? 0x80 : 0;
-    const uint32_t offset_code = MaskAndFlip(windows, (((1U << kBits) - 1) << position) * kBothHalves,
-                                             (0x6400 | kTwosComplement) * kBothHalves);
-    const float unit = 1.0F / static_cast<float>(1 << position);
-    return BitCast<uint32_t>(__hfma2(BitCast<__half2>(offset_code), __float2half2_rn(unit),
-                                     __float2half2_rn(-1024 * unit - MiddleCode(kBits))));
+    const uint32_t offset_codes = MaskAndFlip(windows, kCode << low_position | kCode << (16 + high_position),
+                                              (0x6400 | kTwosComplement) * 0x10001);
+    const float low = 1.0F / static_cast<float>(1 << low_position);
+    const float high = 1.0F / static_cast<float>(1 << high_position);
+    return BitCast<uint32_t>(__hfma2(BitCast<__half2>(offset_codes), __floats2half2_rn(low, high),
+        __floats2half2_rn(-1024 * low - MiddleCode(kBits), -1024 * high - MiddleCode(kBits))));
   }
 };
 

@@ -23,13 +23,10 @@ KVFOLD_DEVICE ValueScales ReadValueScales(const Source& source, const Place (&ve
   if (IsFloat(source.family)) return scales;
 #pragma unroll
   for (int row = 0; row < 2; ++row) {
-    const float2 stored = __half22float2(source.Scales(vectors[row], 0));
-    scales.first[row] = stored.x;
-    if (source.family == Family::kMinmax) {
-      scales.bias[row] = fmaf(stored.x, static_cast<float>(MiddleCode(source.bits)), stored.y);
-    }
+    scales.first[row] = source.Scale(vectors[row], 0);
+    if (source.family == Family::kMinmax) scales.bias[row] = MiddleValue(source, vectors[row]);
     // The floor, f16's smallest step, bounds the weights of vectors whose scale is zero.
-    scales.peak[row] = fmaxf(fabsf(stored.x), 0x1p-24F);
+    scales.peak[row] = fmaxf(fabsf(scales.first[row]), 0x1p-24F);
   }
   if (source.blocks > 1) {
 #pragma unroll
@@ -95,7 +92,7 @@ class Accumulator {
       if (chunk == 0 || kFamily == Family::kBlockInt || kFamily == Family::kTurbo) {
 #pragma unroll
         for (int row = 0; row < 2; ++row) {
-          float scale = kOperand == Operand::kBf16 ? kBf16WeightScale : 1.0F;
+          float scale = kOperand == Operand::kBf16 ? kHeadroomFactor : 1.0F;
           if (!IsFloat(kFamily)) {
             scale = chunk == 0 ? scales.first[row] : source.Scale(scale_vectors[row], chunk);
           }
@@ -170,8 +167,8 @@ class Accumulator {
   // Brings the largest product down to 2^10, so that logits can rise by 6 before the next time.
   // Where a logit is too large to take the offset, rounding up leaves a weight of 1, which is safe.
   KVFOLD_DEVICE void RaiseReferences(PerKey& logits, const ValueScales& scales) {
-    const float offsets[2] = {fminf(__log2f(scales.peak[0]) - 10, 0),
-                              fminf(__log2f(scales.peak[1]) - 10, 0)};
+    const float offsets[2] = {fminf(Log2(scales.peak[0]) - 10, 0),
+                              fminf(Log2(scales.peak[1]) - 10, 0)};
 #pragma unroll
     for (int column = 0; column < kOwnColumns; ++column) {
       float reference = reference_[column];

@@ -7,7 +7,7 @@
 #include "src/cuda/codecs/readers.cuh"
 #include "src/cuda/codecs/tile_ring.cuh"
 #include "src/cuda/decode/accumulator.cuh"
-#include "src/cuda/decode/columns.cuh"
+#include "src/cuda/softmax/output.cuh"
 #include "src/cuda/decode/keys.cuh"
 #include "src/cuda/decode/params.h"
 #include "src/cuda/decode/schedule.cuh"
@@ -18,6 +18,14 @@
 
 namespace kvfold::cuda {
 namespace {
+
+// Where the vectors that this lane reads lie in a stage. Lane 4g + t reads the keys and the scales
+// of rows g and g + 8, and the values of rows 2t, 2t + 1, 2t + 8 and 2t + 9.
+struct TileRows {
+  uint32_t keys[2];
+  uint32_t scales[2];
+  uint32_t values[4];
+};
 
 // One warp's part in its team.
 template <int kDim, int kColumnTiles, int kKey, int kValue>
@@ -35,8 +43,8 @@ class TeamMember {
         seat_(warp_ - local_team_ * params.team_warps - crew_ * params.tiles.crew),
         range_(params.by_head_groups.Divide(Team())),
         head_((Team() - range_ * params.head_groups) * params.tiles.crew + seat_),
-        keys_(call_.cache.key.layout, params.tiles.key, shared),
-        values_(call_.cache.value.layout, params.tiles.value, shared),
+        keys_(call_.cache.key.layout, params.tiles.key, shared_),
+        values_(call_.cache.value.layout, params.tiles.value, shared_),
         queries_(shared + params.queries_offset + (local_team_ * params.tiles.crew + seat_) * params.query_bytes),
         ring_(call_.cache, params.tiles, params.stages, RingOf(warp_ - seat_),
               shared + params.barriers_offset + (warp_ - seat_) * params.stages * 2 * Barrier::kBytes, seat_) {}
@@ -90,15 +98,14 @@ class TeamMember {
 
   // Leaves this warp's partial result in its ring.
   KVFOLD_DEVICE void Attend(Schedule<kColumns>& schedule) {
-    const Segment segment = schedule.Next(params_);
-    const Sequence& sequence = segment.sequence;
-    const TileWalk walk = {.pages = call_.page_table + segment.index * call_.page_table_stride,
+    const Segment segment = schedule.Next(params_, head_);
+    const TileWalk walk = {.pages = call_.page_table + segment.columns.sequence * call_.page_table_stride,
                            .first_head = head_ - seat_,
-                           .keys = sequence.keys,
+                           .keys = segment.keys,
                            .first = Uniform(segment.first_token + crew_ * kTileTokens),
                            .step = params_.team_crews * kTileTokens,
                            .end = Uniform(segment.end_token)};
-    queries_.Write(params_, segment.columns, head_, keys_.source(), crew_, [&] { ring_.Start(walk); });
+    queries_.Write(params_, segment.columns, keys_.source(), crew_, [&] { ring_.Start(walk); });
     if (Lane() == 0) {
       Note() = {schedule, segment};
       if (crew_ == 0 && segment.item_start < segment.start) Record() = schedule.Split(segment);
@@ -110,13 +117,13 @@ class TeamMember {
       // Every query sees these keys, so tiles within them need no mask. The first tile is masked
       // all the same, which keeps its logits above -inf.
       const Sequence& noted = Note().segment.sequence;
-      const KeyRange common = call_.VisibleKeys(noted.length - 1, noted.FirstPosition(), noted.keys.end);
+      const KeyRange common = call_.VisibleKeys(noted.length - 1, noted.Position(0), noted.cached);
       const bool inside = token >= common.begin && token + kTileTokens <= common.end;
       const bool rows_stay = inside && !params_.tiles.rows_wander;
       const int stop = Uniform(rows_stay ? min(walk.end, common.end - kTileTokens + 1) : token + 1);
       const bool plain = inside && call_.softcap == 0 && call_.alibi == nullptr;
       const int special_until = Uniform(!plain ? stop : walk.first + 1);
-      const TileRows rows = ring_.Locate(walk.keys.begin - token, walk.keys.end - 1 - token);
+      const TileRows rows = Locate(walk.keys.begin - token, walk.keys.end - 1 - token);
 #pragma unroll 1
       do {
         AttendTile(ring_.Acquire(), rows, sums, [&](typename Sums::PerKey& logits) {
@@ -134,6 +141,17 @@ class TeamMember {
     if (Lane() == 0) ReportFaults(params_.health, faults);
     sums.Write(RingOf(warp_), Note().segment.columns.count, values_.source().family,
                (faults | Note().segment.sequence.faults) != 0);
+  }
+
+  // Rows outside [first, last] may hold anything, NaN too, so their nearest neighbour stands in.
+  KVFOLD_DEVICE TileRows Locate(int first, int last) const {
+    const auto key = [&](int row) { return ring_.Offset(0, min(max(row, first), last)); };
+    const auto value = [&](int row) { return ring_.Offset(1, min(max(row, first), last)); };
+    const int g = LaneRow();
+    const int t = LaneInRow();
+    return {{key(g), key(g + 8)},
+            {value(g), value(g + 8)},
+            {value(2 * t), value(2 * t + 1), value(2 * t + 8), value(2 * t + 9)}};
   }
 
   template <typename Adjust>
@@ -170,16 +188,31 @@ class TeamMember {
 #pragma unroll
     for (int i = 0; i < 2 * kColumnTiles; ++i) {
       const ColumnOwner owner =
-          OwnerOf(params_, segment.columns, head_, i / 2 * kTileColumns + 2 * LaneInRow() + i % 2);
-      const int query = segment.sequence.FirstPosition() + owner.query;
-      const float slope = call_.alibi == nullptr ? 0 : AlibiSlope(call_, owner.query_head);
+          OwnerOf(params_, segment.columns, i / 2 * kTileColumns + 2 * LaneInRow() + i % 2);
+      const int query = segment.sequence.Position(owner.query);
+      const float slope = AlibiSlope(call_, owner.query_head);
+      const int key = token + LaneRow();
+      const KeyRange visible = VisibleFrom(call_, query, segment.keys, key);
 #pragma unroll
       for (int row = 0; row < 2; ++row) {
-        const int key = token + LaneRow() + 8 * row;
         float& logit = logits[i / 2][2 * row + i % 2];
-        logit = Mask(call_, Alibi(logit, slope, key, query), key, query, segment.sequence.keys);
+        logit = Mask(Alibi(logit, slope, static_cast<float>(key + 8 * row - query)), 8 * row, visible);
       }
     }
+  }
+
+  // Undoes what was kept out of the tile loop: a rotation, an FP8 scale or bf16's headroom.
+  KVFOLD_DEVICE void LeaveValueCodec(SoftmaxState& state) const {
+    const Family family = values_.source().family;
+    if (family == Family::kBf16) {
+      state.reference += kValueHeadroom;
+      state.weights *= kHeadroomFactor;
+    }
+    if (family != Family::kTurbo && !IsFp8(family)) return;
+    if (family == Family::kTurbo) Rotate(state.values, family, kLanes, Direction::kOutOfCodec);
+    const float factor = family == Family::kTurbo ? rsqrtf(kTurboBlockDim) : call_.cache.value.Scale(head_);
+#pragma unroll
+    for (int i = 0; i < 4; ++i) state.values[i] = Saturate(state.values[i] * factor, kF32Max);
   }
 
   // Sums the team's partial results, into the output if they make up the whole item.
@@ -192,11 +225,11 @@ class TeamMember {
       const auto row_of_crew = [&](int crew) {
         return &Shared<float>(RingOf(warp_ + (crew - crew_) * params_.tiles.crew)) + PartialFloats(column, kDim);
       };
-      const SoftmaxState state = params_.team_crews <= 2 ? Gather<2>(row_of_crew, params_.team_crews, kDim, span)
+      SoftmaxState state = params_.team_crews <= 2 ? Gather<2>(row_of_crew, params_.team_crews, kDim, span)
           : Gather<16>(row_of_crew, params_.team_crews, kDim, span);
+      LeaveValueCodec(state);
       if (segment.item_start == segment.start && segment.item_end == segment.end) {
-        const ColumnOwner owner = OwnerOf(params_, segment.columns, head_, column);
-        WriteOutput(call_, state, owner.token, head_, owner.query_head, span);
+        WriteOutput(params_, state, segment.columns, column, span);
       } else {
         float* partial = params_.PartialOf(head_, range_, segment.item_start == segment.start);
         state.Write(partial + PartialFloats(column, kDim), kDim, span);
@@ -224,11 +257,7 @@ __global__ __launch_bounds__(kWarps* kLanes, 1) void DecodeKernel(
     const __grid_constant__ DecodeParams params) {
   extern __shared__ uint4 shared_memory[];  // NOLINT(bugprone-dynamic-static-initializers)
   const uint32_t shared = SharedAddress(shared_memory);
-  const Cache& cache = params.call.cache;
-  FillPairTable(shared, cache.key.layout);
-  if (cache.value.codec != cache.key.codec) {
-    FillPairTable(shared + params.tiles.value.table_offset, cache.value.layout);
-  }
+  FillPairTables(shared, params.call.cache, params.tiles.value.table_offset);
   TeamMember<kDim, kColumnTiles, kKey, kValue> member(params, shared);
   __syncthreads();
   AwaitPreviousKernel();

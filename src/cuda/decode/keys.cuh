@@ -5,7 +5,7 @@
 #include <cstdint>
 
 #include "src/cuda/codecs/readers.cuh"
-#include "src/cuda/decode/columns.cuh"
+#include "src/cuda/softmax/columns.cuh"
 #include "src/cuda/decode/params.h"
 #include "src/cuda/decode/variants.h"
 #include "src/cuda/device/async.cuh"
@@ -25,10 +25,10 @@ class TeamQueries {
   // Each of the team's crews writes its share of the columns. It calls start_copies() once the first
   // queries have been asked for, as they would otherwise queue behind the tiles.
   template <typename StartCopies>
-  KVFOLD_DEVICE void Write(const DecodeParams& params, const Columns& columns, int kv_head,
+  KVFOLD_DEVICE void Write(const DecodeParams& params, const Columns& columns,
                            const Source& keys, int crew, StartCopies start_copies) const {
     constexpr int kAhead = 4;
-    const float key_scale = params.call.cache.key.Scale(kv_head);
+    const float key_scale = params.call.cache.key.Scale(columns.kv_head);
     RawQuery<kSpans> ahead[kAhead] = {};
 #pragma unroll 1
     for (int i = 0, column = crew; i == 0 || column < kColumns; ++i, column += params.team_crews) {
@@ -36,13 +36,14 @@ class TeamQueries {
 #pragma unroll
         for (int j = 0; j < kAhead; ++j) {
           if (column + j * params.team_crews >= columns.count) break;
-          const ColumnOwner owner = OwnerOf(params, columns, kv_head, column + j * params.team_crews);
+          const ColumnOwner owner = OwnerOf(params, columns, column + j * params.team_crews);
           ahead[j] = LoadQuery<kSpans>(params.call, owner.token, owner.query_head);
         }
       }
       if (i == 0) start_copies();
       Query<kSpans> query = {};
-      if (column < columns.count) query = PrepareQuery(params.call, ahead[0], key_scale);
+      if (column < columns.count) query = PrepareQuery(params.call, ahead[0], &params.call.cache.key.layout, key_scale,
+ keys.family == Family::kBf16 ? Operand::kBf16 : Operand::kF16);
       if (column < kColumns) WriteColumn(query, column, keys);
 #pragma unroll
       for (int j = 1; j < kAhead; ++j) ahead[j - 1] = ahead[j];
@@ -110,7 +111,6 @@ KVFOLD_DEVICE void DotKeys(const Source& source, const Place (&vectors)[2],
   constexpr int kChunk = ChunkDim(kFamily, kDim);
   constexpr int kCount = kChunk / 4;
   constexpr int kUnroll = kTurboBlockDim / kChunk;
-  const int first = LaneInRow() * kCount;
 
   // The squared lengths of mse's level vectors are the diagonal of keys times keys.
   float squares[2][4] = {};
@@ -123,13 +123,7 @@ KVFOLD_DEVICE void DotKeys(const Source& source, const Place (&vectors)[2],
     uint32_t keys[2][kCount / 2];
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
-      auto codes = KeyReader::template Load<kCount>(source, vectors[row], chunk, first);
-      if constexpr (IsFloat(kFamily)) {
-        if ((chunk + 1) * kChunk > source.coded_dim) {
-          KeyReader::template KeepFirst<kCount>(codes, source.coded_dim - chunk * kChunk - first);
-        }
-      }
-      KeyReader::template Along<kCount>(source, codes, keys[row]);
+      ReadQuarter<KeyReader, kChunk>(source, vectors[row], chunk, LaneInRow(), keys[row]);
     }
 
     constexpr bool kScaledByChunk = kFamily == Family::kBlockInt || kFamily == Family::kTurbo;

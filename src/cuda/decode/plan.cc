@@ -18,6 +18,7 @@ int Tune(const char* name, int fallback) {
   return text == nullptr ? fallback : std::atoi(text);
 }
 
+constexpr int kMemoryBoundBytes = 2;  // Per element of a head, for each tile of columns.
 constexpr int kSchedulers = 4;
 constexpr int kLeastCrewedWarps = 2 * kSchedulers;
 constexpr int kStageBarrierBytes = 16;
@@ -78,7 +79,7 @@ int LayOutSharedMemory(DecodeParams& params, int warps, int stages) {
 // Takes as many crews as have room for their fewest stages, and then as many stages as are useful.
 bool FillBlock(DecodePlan& plan, int crew, int least_warps, int items, const Gpu& gpu) {
   DecodeParams& params = plan.params;
-  params.tiles = PlanTiles(params.call.cache, params.dim, crew, gpu);
+  params.tiles = PlanTiles(params.call.cache, params.dim, crew, Reuse::kOnce, gpu);
   params.head_groups = params.call.cache.kv_heads / crew;
   params.tiles.idle_stages = Tune("KV_IDLE", params.tiles.idle_stages);
   const int idle = params.tiles.idle_stages;
@@ -101,10 +102,12 @@ bool FillBlock(DecodePlan& plan, int crew, int least_warps, int items, const Gpu
 void ChooseCrew(DecodePlan& plan, int items, const Gpu& gpu) {
   const Cache& cache = plan.params.call.cache;
   const int most_warps = kVariants[plan.variant].MaxWarps();
+  const int slot_bytes = cache.key.layout.bytes + cache.value.layout.bytes;
   const bool needed = IsTokenMajor(cache);
   if (Tune("KV_CREW", needed || (CanShareTiles(cache) && items * cache.kv_heads >= gpu.multiprocessors))) {
-    for (int crew = std::min(cache.kv_heads, most_warps); crew > 1; --crew) {
-      const int least_warps = std::min(most_warps, kLeastCrewedWarps);
+    for (int crew = std::min(cache.kv_heads, Tune("KV_CREWMAX", most_warps)); crew > 1; --crew) {
+      // Small slots are bound by arithmetic, and need every warp more than they need long copies.
+      const int least_warps = needed || slot_bytes >= kMemoryBoundBytes * kVariants[plan.variant].column_tiles * plan.params.dim ? kLeastCrewedWarps : most_warps;
       if (cache.kv_heads % crew == 0 && FillBlock(plan, crew, least_warps, items, gpu)) return;
     }
   }
@@ -113,7 +116,7 @@ void ChooseCrew(DecodePlan& plan, int items, const Gpu& gpu) {
 
 void ChooseCosts(DecodeParams& params) {
   const AttendCall& call = params.call;
-  const int queries = call.query_starts == nullptr ? 1 : std::min(call.tokens, params.max_queries);
+  const int queries = call.query_starts == nullptr ? 1 : std::min(call.tokens, params.max_decode_queries);
   const int64_t most_items =
       int64_t{call.batch} * CeilDiv(queries * params.group_size, params.columns);
   const int most_tiles = CeilDiv(call.capacity, kTileTokens);
@@ -125,16 +128,15 @@ void ChooseCosts(DecodeParams& params) {
   params.item_cost = std::max(item_tiles >> params.unit_shift, 1);
 }
 
-int64_t PartialBytes(const DecodePlan& plan) {
-  return int64_t{plan.params.SplitItemCount()} * 2 * PartialFloats(plan.params.columns, plan.params.dim) * 4;
-}
-
 }  // namespace
 
 DecodePlan PlanDecode(const AttendCall& call, int max_queries, const Gpu& gpu) {
   const int kv_heads = call.cache.kv_heads;
-  const int usual_columns =
-      call.GroupSize() * std::min(CeilDiv(call.tokens, call.batch), max_queries);
+  // Lengths are on the device. Tokens that divide evenly suggest that every sequence has drafts, and
+  // others that a few have long chunks.
+  const int even_share = call.tokens / call.batch;
+  const bool all_alike = call.tokens % call.batch == 0 && even_share <= max_queries;
+  const int usual_columns = call.GroupSize() * (all_alike ? even_share : 1);
   DecodePlan plan = {};
   plan.variant = ChooseVariant(call.cache, usual_columns);
 
@@ -143,7 +145,7 @@ DecodePlan PlanDecode(const AttendCall& call, int max_queries, const Gpu& gpu) {
   params.dim = kVariants[plan.variant].dim;
   params.columns = kVariants[plan.variant].Columns();
   params.group_size = call.GroupSize();
-  params.max_queries = max_queries;
+  params.max_decode_queries = max_queries;
   params.usual_items = CeilDiv(usual_columns, params.columns);
   const int items = call.batch * params.usual_items;
   ChooseCrew(plan, items, gpu);
@@ -157,30 +159,19 @@ DecodePlan PlanDecode(const AttendCall& call, int max_queries, const Gpu& gpu) {
   params.by_crew = Divider(params.tiles.crew);
   params.by_team_warps = Divider(params.team_warps);
   params.by_head_groups = Divider(params.head_groups);
-  params.by_kv_heads = Divider(kv_heads);
+  params.streams = kv_heads;
+  params.by_streams = Divider(kv_heads);
   params.by_ranges_per_item = Divider(std::max(params.ranges_per_item, 1));
   params.by_ranges_per_sequence = Divider(std::max(params.ranges_per_item, 1) * params.usual_items);
   plan.blocks = CeilDiv(params.ranges * params.head_groups, params.teams_per_block);
-  // Launched early, two small blocks could share a multiprocessor and leave another idle.
-  plan.shared_bytes = std::max(plan.shared_bytes, gpu.shared_bytes / 2 + 1024);
-  plan.combine_blocks = std::min(params.SplitItemCount(), gpu.multiprocessors);
+  plan.shared_bytes = std::max(plan.shared_bytes, gpu.ExclusiveSharedBytes());
   return plan;
 }
 
-int64_t DecodePlan::WorkspaceBytes() const {
-  return PartialBytes(*this) + params.SplitItemCount() * static_cast<int64_t>(sizeof(SplitItem));
-}
-
-void DecodePlan::UseWorkspace(std::byte* workspace) {
-  params.partials = reinterpret_cast<float*>(workspace);
-  params.split_items = reinterpret_cast<SplitItem*>(workspace + PartialBytes(*this));
-}
-
 std::string DecodePlan::Name() const {
-  constexpr std::array kCopies = {"bulk", "bulk rows", "runs", "rows"};
   return absl::StrFormat("decode %s d%d n%d, %s, %dx%dx%d warps, %d stages",
                          kVariants[variant].key == kAnyCodec ? "any" : "fixed", params.dim,
-                         params.columns, kCopies[static_cast<int>(params.tiles.copy)],
+                         params.columns, NameOf(params.tiles.copy),
                          params.teams_per_block, params.team_crews, params.tiles.crew, params.stages);
 }
 

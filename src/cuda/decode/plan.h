@@ -3,8 +3,6 @@
 #ifndef SRC_CUDA_DECODE_PLAN_H_
 #define SRC_CUDA_DECODE_PLAN_H_
 
-#include <cstddef>
-#include <cstdint>
 #include <string>
 
 #include "src/core/calls.h"
@@ -18,11 +16,8 @@ struct DecodePlan {
   int blocks;
   int warps;
   int shared_bytes;
-  int combine_blocks;
-  DecodeParams params;  // Without the workspace and the health.
+  DecodeParams params;
 
-  int64_t WorkspaceBytes() const;
-  void UseWorkspace(std::byte* workspace);
   std::string Name() const;
 };
 

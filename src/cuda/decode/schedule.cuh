@@ -16,8 +16,8 @@ namespace kvfold::cuda {
 
 // The part of an item that lies in one range.
 struct Segment {
-  int index;  // Of the sequence.
   Sequence sequence;
+  KeyRange keys;  // Those in the cache that any of its queries sees.
   Columns columns;
   int first_token;  // Of its first tile.
   int end_token;
@@ -63,22 +63,14 @@ class Schedule {
     position_ = range * quota_;
     end_ = min(position_ + quota_, total);
     if (position_ >= end_) return;
-    for (int cost = first_cost;; cost = Describe(params, index_ + Lane()).Cost()) {
-      int through = cost;
-      for (int step = 1; step < kLanes; step *= 2) {
-        const int earlier = __shfl_up_sync(kAllLanes, through, step);
-        if (Lane() >= step) through += earlier;
-      }
-      const int passed = __popc(__ballot_sync(kAllLanes, start_ + through <= position_));
-      if (passed > 0) start_ += __shfl_sync(kAllLanes, through, passed - 1);
-      index_ += passed;
-      if (passed < kLanes) return;
+    for (int cost = first_cost; SkipFinished(cost, position_, start_, index_);) {
+      cost = Describe(params, index_ + Lane()).Cost();
     }
   }
 
   KVFOLD_DEVICE bool Done() const { return Uniform(position_ - end_) >= 0; }
 
-  KVFOLD_DEVICE Segment Next(const DecodeParams& params) {
+  KVFOLD_DEVICE Segment Next(const DecodeParams& params, int kv_head) {
     Work work;
 #pragma unroll 1
     for (;; ++index_) {
@@ -93,13 +85,13 @@ class Schedule {
     const Sequence& sequence = work.sequence;
     const auto token_at = [&](int position) {
       const int units = max(position - item_start - (padded_cost_ > 0 ? 0 : params.item_cost), 0);
-      return (sequence.FirstTile() + min(units << params.unit_shift, sequence.Tiles())) * kTileTokens;
+      return FirstTileToken(work.keys) + min(units << params.unit_shift, RunsOver<kTileTokens>(work.keys)) * kTileTokens;
     };
     const int columns = sequence.queries.size() * params.group_size - item * kColumns;
     const Segment segment = {
-        .index = index_,
         .sequence = sequence,
-        .columns = {sequence.queries.begin, item * kColumns, min(columns, kColumns)},
+        .keys = work.keys,
+        .columns = {index_, kv_head, sequence.queries.begin, item * kColumns, min(columns, kColumns)},
         .first_token = token_at(position_),
         .end_token = token_at(stop),
         .start = position_,
@@ -120,6 +112,7 @@ class Schedule {
 
   struct Work {
     Sequence sequence;
+    KeyRange keys;
     int items;
     int item_cost;
 
@@ -132,9 +125,10 @@ class Schedule {
     if (index >= params.call.batch) return {};
     const Sequence sequence = ReadSequence(params.call, index);
     const int queries = sequence.queries.size();
-    const int units = (sequence.Tiles() + (1 << params.unit_shift) - 1) >> params.unit_shift;
-    return {sequence,
-            queries > params.max_queries ? 0 : CeilDiv(queries * params.group_size, kColumns),
+    const KeyRange keys = sequence.Keys(params.call, 0, queries - 1, /*in_tail=*/false);
+    const int units = (RunsOver<kTileTokens>(keys) + (1 << params.unit_shift) - 1) >> params.unit_shift;
+    return {sequence, keys,
+            queries > params.max_decode_queries ? 0 : CeilDiv(queries * params.group_size, kColumns),
             padded_cost_ > 0 ? padded_cost_ : units + params.item_cost};
   }
 

@@ -42,6 +42,8 @@ inline constexpr auto kVariants = std::to_array<Variant>({
     {128, 1, RowOf("turbo3"), RowOf("turbo3")},
     {128, 1, RowOf("turbo4"), RowOf("turbo4")},
     {128, 2, RowOf("mse4"), RowOf("minmax4")},
+    {128, 2, RowOf("mse3"), RowOf("minmax4")},
+    {128, 2, RowOf("mse3"), RowOf("minmax3")},
     {64, 1},
     {64, 2},
     {128, 1},

@@ -60,17 +60,13 @@ struct Barrier {
   }
 };
 
-// What createpolicy gives for evict_first. A cache is read once, and must not push everything else
-// out of L2.
-inline constexpr uint64_t kEvictFirst = 0x12F0000000000000;
-
 // Addresses and size are multiples of 16.
 KVFOLD_DEVICE void CopyBulk([[maybe_unused]] uint32_t destination,
                             [[maybe_unused]] const void* source, [[maybe_unused]] int bytes,
-                            [[maybe_unused]] Barrier barrier) {
+                            [[maybe_unused]] Barrier barrier, [[maybe_unused]] uint64_t l2_policy) {
   KVFOLD_FROM_SM90(asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes"
                                 ".L2::cache_hint [%0], [%1], %2, [%3], %4;" ::"r"(destination),
-                                "l"(source), "r"(bytes), "r"(barrier.address), "l"(kEvictFirst) : "memory");)
+                                "l"(source), "r"(bytes), "r"(barrier.address), "l"(l2_policy) : "memory");)
 }
 
 // Orders this thread's writes to shared memory before later bulk copies and wgmma reads.

@@ -27,6 +27,16 @@ KVFOLD_DEVICE float InverseSqrt(float x) {
   return x;
 }
 
+KVFOLD_DEVICE float Log2(float x) {
+  asm("lg2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+// Exact, for a power of two.
+KVFOLD_DEVICE float Inverse(float power_of_two) {
+  return __uint_as_float((254U << 23) - __float_as_uint(power_of_two));
+}
+
 // Unlike fmaxf and fminf, these keep a NaN.
 KVFOLD_DEVICE float MaxOrNan(float a, float b) {
   asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));

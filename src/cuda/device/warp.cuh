@@ -41,6 +41,20 @@ KVFOLD_DEVICE float Max(float x, int first, int end) {
   return Reduce(x, first, end, [](float a, float b) { return fmaxf(a, b); });
 }
 
+// Each lane has the cost of one of 32 consecutive things, the first of which has that index and start.
+// Moves both past those that end at or before `position`, and tells whether all of them did.
+template <typename Cost>
+KVFOLD_DEVICE bool SkipFinished(Cost cost, Cost position, Cost& start, int& index) {
+  for (int step = 1; step < kLanes; step *= 2) {
+    const Cost earlier = __shfl_up_sync(kAllLanes, cost, step);
+    if (Lane() >= step) cost += earlier;
+  }
+  const int finished = __popc(__ballot_sync(kAllLanes, start + cost <= position));
+  if (finished > 0) start += __shfl_sync(kAllLanes, cost, finished - 1);
+  index += finished;
+  return finished == kLanes;
+}
+
 // Calls body(i) for each i below kCount, with an i that is a constant expression.
 template <int kCount, typename Body>
 KVFOLD_DEVICE void Unrolled(Body body) {

@@ -1,9 +1,11 @@
 #include "src/cuda/runtime/probe_kernel.h"
 
+#include "src/cuda/device/wgmma.cuh"
+
 namespace kvfold::cuda {
 namespace {
 
-__global__ void ProbeKernel() {}
+__global__ __launch_bounds__(kHasWarpgroups ? kWarpgroupProbeThreads : 32) void ProbeKernel() {}
 
 }  // namespace
 

@@ -3,7 +3,10 @@
 
 namespace kvfold::cuda {
 
-// An empty kernel, whose attributes tell which of the library's architectures the driver chose.
+// An empty kernel, whose attributes tell which of the library's architectures the driver chose. Its
+// largest block is kWarpgroupProbeThreads only in code that has wgmma.
+inline constexpr int kWarpgroupProbeThreads = 128;
+
 const void* ProbeKernelFunction();
 
 }  // namespace kvfold::cuda

@@ -22,6 +22,7 @@ absl::StatusOr<Gpu> QueryGpu(int device) {
                                   "device: cannot load kvfold's kernels, which need sm_80 or later"));
   Gpu gpu = {};
   gpu.code_arch = code.ptxVersion;
+  gpu.code_has_warpgroups = code.maxThreadsPerBlock == kWarpgroupProbeThreads;
   constexpr const char* kAction = "device: cannot read the GPU's attributes";
   KVFOLD_RETURN_IF_ERROR(ToStatus(
       cudaDeviceGetAttribute(&gpu.multiprocessors, cudaDevAttrMultiProcessorCount, device), kAction));

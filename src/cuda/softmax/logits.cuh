@@ -22,18 +22,20 @@ KVFOLD_DEVICE float Softcap(const AttendCall& call, float logit) {
 
 // oracle[attend-alibi]: triton_attention_helpers.py:388-397
 KVFOLD_DEVICE float AlibiSlope(const AttendCall& call, int query_head) {
-  return Saturate(call.alibi[query_head] * kLog2E, kLogitLimit);
+  return call.alibi == nullptr ? 0 : Saturate(call.alibi[query_head] * kLog2E, kLogitLimit);
 }
 
-KVFOLD_DEVICE float Alibi(float logit, float slope, int key, int query) {
-  return logit - slope * static_cast<float>(abs(key - query));
-}
+KVFOLD_DEVICE float Alibi(float logit, float slope, float distance) { return logit - slope * fabsf(distance); }
 
-// oracle[attend-mask]: triton_attention_helpers.py:307-337
-KVFOLD_DEVICE float Mask(const AttendCall& call, float logit, int key, int query, KeyRange keys) {
+// Those of `keys` that a query sees, counted from `origin`.
+// oracle[attend-mask]
+KVFOLD_DEVICE KeyRange VisibleFrom(const AttendCall& call, int query, KeyRange keys, int origin) {
   const KeyRange visible = call.VisibleKeys(query, query, keys.end);
-  return key >= max(visible.begin, keys.begin) && key < visible.end ? Saturate(logit, kLogitLimit)
-                                                                    : -INFINITY;
+  return {max(visible.begin, keys.begin) - origin, visible.end - origin};
+}
+
+KVFOLD_DEVICE float Mask(float logit, int key, KeyRange visible) {
+  return key >= visible.begin && key < visible.end ? Saturate(logit, kLogitLimit) : -INFINITY;
 }
 
 }  // namespace kvfold::cuda

@@ -10,7 +10,7 @@
 
 namespace kvfold::cuda {
 
-// A query as a warp holds it. A dot product with it, times `factor`, is a logit in base 2.
+// A query as a warp holds it. A dot product with it, times `factor`, which is not negative, is a logit in base 2.
 template <int kSpans>
 struct Query {
   float x[kSpans][4];
@@ -42,9 +42,10 @@ KVFOLD_DEVICE RawQuery<kSpans> LoadQuery(const AttendCall& call, int token, int 
   return raw;
 }
 
+// `basis` is the layout of the keys, or null for keys as they were given.
 template <int kSpans>
-KVFOLD_DEVICE Query<kSpans> PrepareQuery(const AttendCall& call, const RawQuery<kSpans>& raw, float key_scale) {
-  const Layout& keys = call.cache.key.layout;
+KVFOLD_DEVICE Query<kSpans> PrepareQuery(const AttendCall& call, const RawQuery<kSpans>& raw, const Layout* basis,
+                                         float key_scale, Operand operand) {
   const DType dtype = call.queries.dtype;
   Query<kSpans> query;
   float peak = 0;
@@ -61,16 +62,16 @@ KVFOLD_DEVICE Query<kSpans> PrepareQuery(const AttendCall& call, const RawQuery<
   const uint32_t exponent =
       min(max(__reduce_max_sync(kAllLanes, __float_as_uint(peak)) >> 23, 1U), 253U);
   const float normaliser = __uint_as_float((254 - exponent) << 23);
-  const float target = keys.family == Family::kBf16 ? 0x1p-12F : 16.0F;
+  const float target = copysignf(operand == Operand::kBf16 ? 0x1p-12F : 16.0F, call.scale);
 #pragma unroll
   for (int i = 0; i < 4 * kSpans; ++i) {
     float& x = query.x[i / 4][i % 4];
     x = x * normaliser * target;
   }
   float factor = __fdividef(kLog2E, target) * call.scale * key_scale;
-  if (IsRotated(keys.family)) {
-    RotateSpans(query.x, keys, Direction::kIntoCodec);
-    factor *= InverseSqrt(static_cast<float>(keys.block_dim));
+  if (basis != nullptr && IsRotated(basis->family)) {
+    RotateSpans(query.x, *basis, Direction::kIntoCodec);
+    factor *= InverseSqrt(static_cast<float>(basis->block_dim));
   }
   query.factor = Saturate(factor * __uint_as_float(exponent << 23), 0x1p124F);
   return query;

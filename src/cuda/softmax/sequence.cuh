@@ -11,28 +11,43 @@
 
 namespace kvfold::cuda {
 
+// Tiles start at multiples of kTileTokens.
+KVFOLD_DEVICE int FirstTileToken(KeyRange keys) { return keys.begin & -kTileTokens; }
+
+// The runs of kTokens tokens, from the first tile on, that it takes to cover the keys.
+template <int kTokens>
+KVFOLD_DEVICE int RunsOver(KeyRange keys) {
+  return static_cast<int>(static_cast<uint32_t>(keys.end - FirstTileToken(keys) + kTokens - 1) / kTokens);
+}
+
 // With a fault it has no keys, and no queries either if it is their rows that are wrong.
 struct Sequence {
   RowRange queries;
   int length;
-  KeyRange keys;  // Those in the cache that any of its queries sees.
+  int cached;    // The tokens before its exact tail.
+  int tail_end;  // The row after its last one in the tail.
   uint32_t faults;
 
-  KVFOLD_DEVICE int FirstPosition() const { return length - queries.size(); }
-  KVFOLD_DEVICE int FirstTile() const { return static_cast<int>(static_cast<uint32_t>(keys.begin) / kTileTokens); }
-  KVFOLD_DEVICE int Tiles() const {
-    return static_cast<int>(static_cast<uint32_t>(keys.end + kTileTokens - 1) / kTileTokens) - FirstTile();
+  KVFOLD_DEVICE int Position(int query) const { return length - queries.size() + query; }
+  KVFOLD_DEVICE int TailRow(int key) const { return tail_end - length + key; }
+
+  // The keys that any of its queries `first` to `last` sees, in the cache or else in the tail.
+  KVFOLD_DEVICE KeyRange Keys(const AttendCall& call, int first, int last, bool in_tail) const {
+    KeyRange keys = call.VisibleKeys(Position(first), Position(last), in_tail ? length : cached);
+    if (in_tail) keys.begin = max(keys.begin, cached);
+    return keys.begin < keys.end ? keys : KeyRange{};
   }
 };
 
 KVFOLD_DEVICE Sequence ReadSequence(const AttendCall& call, int index) {
   const int length = call.seq_lens[index];
   const RowRange queries = call.QueriesOf(index);
-  if (!queries.IsWithin(call.tokens)) return {{}, 0, {}, Health::kBadQueryStarts};
+  if (!queries.IsWithin(call.tokens)) return {.faults = Health::kBadQueryStarts};
+  const RowRange tail = call.TailOf(index);
+  if (!tail.IsWithin(call.tail_tokens)) return {.queries = queries, .faults = Health::kBadQueryStarts};
   if (queries.size() == 0) return {};
-  if (!call.IsValidLength(length, 0)) return {queries, 0, {}, Health::kBadLength};
-  const KeyRange keys = call.VisibleKeys(length - queries.size(), length - 1, length);
-  return {queries, length, keys.begin < keys.end ? keys : KeyRange{}, 0};
+  if (!call.IsValidLength(length, tail.size())) return {.queries = queries, .faults = Health::kBadLength};
+  return {queries, length, max(length - tail.size(), 0), tail.end, 0};
 }
 
 }  // namespace kvfold::cuda

@@ -1,8 +1,7 @@
-// One row's softmax over part of its keys, as a warp holds it, and how it becomes output.
+// One row's softmax over part of its keys, as a warp holds it.
 #ifndef SRC_CUDA_SOFTMAX_STATE_CUH_
 #define SRC_CUDA_SOFTMAX_STATE_CUH_
 
-#include <cmath>
 #include <cstdint>
 
 #include "src/core/calls.h"
@@ -11,8 +10,10 @@
 
 namespace kvfold::cuda {
 
-// bf16 values reach 2^128, so their weights are scaled down to keep the sums finite.
-inline constexpr float kBf16WeightScale = 0x1p-46F;
+// bf16 and f32 values reach 2^128, so their weights are kept this many powers of two smaller, and
+// the sums finite.
+inline constexpr float kValueHeadroom = 46;
+inline constexpr float kHeadroomFactor = 0x1p-46F;
 
 // Covers one span of the row's elements. A key's weight is 2^(logit - reference).
 struct SoftmaxState {
@@ -68,53 +69,6 @@ KVFOLD_DEVICE SoftmaxState Gather(RowAt row_at, int count, int dim, int span) {
     }
   }
   return state;
-}
-
-// Writes elements `first` to `first` + 3 of a row, as far as it has them.
-KVFOLD_DEVICE void WriteFour(const AttendCall& call, std::byte* row, int first, const float (&x)[4]) {
-  const DType dtype = call.out.dtype;
-  const int count = call.cache.head_dim - first;
-  if (dtype != DType::kF32 && count >= 4 && BitCast<uint64_t>(row) % 8 == 0) [[likely]] {
-    const float limit = dtype == DType::kF16 ? kF16Max : kBf16Max;
-    const auto pair = [&](int i) {
-      const float low = Saturate(x[i], limit);
-      const float high = Saturate(x[i + 1], limit);
-      return dtype == DType::kF16 ? PackPair(low, high) : PackPair<Operand::kBf16>(low, high);
-    };
-    *reinterpret_cast<uint2*>(row + 2 * first) = {pair(0), pair(2)};
-    return;
-  }
-#pragma unroll
-  for (int i = 0; i < 4; ++i) {
-    if (i < count) WriteFloat(row, dtype, first + i, Saturate(x[i], kF32Max));
-  }
-}
-
-// Adds the sink, normalises, leaves the value codec's basis, and writes one span of the output.
-// oracle[decode-softmax]: triton_turboquant_decode.py:229-313
-// oracle[attend-sinks]: triton_attention_helpers.py:129-138
-KVFOLD_DEVICE void WriteOutput(const AttendCall& call, SoftmaxState state, int token, int kv_head,
-                               int query_head, int span) {
-  if (call.sinks != nullptr && call.sinks[query_head] != -INFINITY) {
-    const float sink = Saturate(call.sinks[query_head] * kLog2E, kLogitLimit);
-    state.RaiseTo(fmaxf(state.reference, sink));
-    state.weights += Exp2(sink - state.reference);
-  }
-  const Family family = call.cache.value.layout.family;
-  float factor = call.cache.value.Scale(kv_head);
-  if (family == Family::kBf16) factor = 1 / kBf16WeightScale;
-  if (family == Family::kTurbo) {
-    Rotate(state.values, family, kLanes, Direction::kOutOfCodec);
-    factor = rsqrtf(kTurboBlockDim);
-  }
-  const float inverse = state.weights == 0 ? 0 : __fdividef(1, state.weights);
-#pragma unroll
-  for (int i = 0; i < 4; ++i) state.values[i] = state.values[i] * inverse * factor;
-  WriteFour(call, call.out.Row(token, query_head), DimInSpan(span, 0), state.values);
-  if (call.lse.data != nullptr && DimInSpan(span, 0) == 0) {
-    WriteFloat(call.lse.Row(token, query_head), DType::kF32, 0,
-               (state.reference + __log2f(state.weights)) * kLn2);
-  }
 }
 
 }  // namespace kvfold::cuda

@@ -18,10 +18,6 @@ CellGrid MakeCellGrid(const Layout& layout) {
   return grid;
 }
 
-bool IsAligned(const ConstRows& rows) {
-  return (reinterpret_cast<uintptr_t>(rows.data) | rows.token_stride | rows.head_stride) % 16 == 0;
-}
-
 }  // namespace
 
 StoreParams PlanStore(const StoreCall& call, Health* health) {
@@ -30,7 +26,7 @@ StoreParams PlanStore(const StoreCall& call, Health* health) {
   return {.call = call,
           .health = health,
           .group_shift = std::countr_zero(std::bit_ceil(dim) / kStoreLaneDim),
-          .aligned = IsAligned(call.keys) && IsAligned(call.values),
+          .aligned = call.keys.IsAlignedTo(16) && call.values.IsAlignedTo(16),
           .by_kv_heads = Divider(cache.kv_heads),
           .by_page_size = Divider(cache.page_size),
           .key_cells = MakeCellGrid(cache.key.layout),

@@ -1,9 +1,9 @@
-// Joins the partial results of the items that decode split among ranges. An item's later ranges each
+// Joins the partial results of the items that were split among ranges. An item's later ranges each
 // left a record of it, and the blocks that find those records share its rows.
 #include <cstdint>
 
-#include "src/cuda/decode/columns.cuh"
-#include "src/cuda/decode/params.h"
+#include "src/cuda/softmax/output.cuh"
+#include "src/cuda/softmax/params.h"
 #include "src/cuda/device/async.cuh"
 #include "src/cuda/softmax/state.cuh"
 
@@ -16,21 +16,21 @@ constexpr int kInFlight = 16;
 // Rows rank, rank + item.later_ranges, ... of an item. A row is one span of one column.
 struct Share {
   SplitItem item;
-  int head;
+  int stream;
   int rank;
 
   KVFOLD_DEVICE Share FromLane(int lane) const {
     const auto take = [&](int x) { return __shfl_sync(kAllLanes, x, lane); };
-    const Columns columns = {take(item.columns.first_token), take(item.columns.first), take(item.columns.count)};
-    return {{columns, take(item.first_range), take(item.later_ranges)}, take(head), take(rank)};
+    const Columns columns = {take(item.columns.sequence), take(item.columns.kv_head), take(item.columns.first_token), take(item.columns.first), take(item.columns.count)};
+    return {{columns, take(item.first_range), take(item.later_ranges)}, take(stream), take(rank)};
   }
 };
 
-KVFOLD_DEVICE void CombineRow(const DecodeParams& params, const Share& share, int column, int span,
+KVFOLD_DEVICE void CombineRow(const AttendParams& params, const Share& share, int column, int span,
                               bool together, int warp) {
   __shared__ alignas(16) float exchange[kCombineWarps][PartialFloats(1, kSpanDim)];
   const int stride = PartialFloats(params.columns, params.dim);
-  const float* first = params.PartialOf(share.head, share.item.first_range, false) + PartialFloats(column, params.dim);
+  const float* first = params.PartialOf(share.stream, share.item.first_range, false) + PartialFloats(column, params.dim);
   const int skipped = together ? warp : 0;
   const int step = together ? kCombineWarps : 1;
   const auto row_of_part = [&](int i) { return first + static_cast<uint32_t>(max(2 * (skipped + i * step), 1) * stride); };
@@ -44,12 +44,11 @@ KVFOLD_DEVICE void CombineRow(const DecodeParams& params, const Share& share, in
     if (warp > 0) return;
     state = Gather<kCombineWarps>([&](int other) { return exchange[other]; }, kCombineWarps, kSpanDim, 0);
   }
-  const ColumnOwner owner = OwnerOf(params, share.item.columns, share.head, column);
-  WriteOutput(params.call, state, owner.token, share.head, owner.query_head, span);
+  WriteOutput(params, state, share.item.columns, column, span);
 }
 
 __global__ __launch_bounds__(kCombineWarps* kLanes, 1) void CombineKernel(
-    const __grid_constant__ DecodeParams params) {
+    const __grid_constant__ AttendParams params) {
   AllowNextKernel();
   const int span_shift = __popc((params.dim - 1) / kSpanDim);
   const int warp = Warp();
@@ -58,8 +57,8 @@ __global__ __launch_bounds__(kCombineWarps* kLanes, 1) void CombineKernel(
   for (auto first = static_cast<int>(blockIdx.x); first < params.SplitItemCount();
        first += kLanes * static_cast<int>(gridDim.x)) {
     const int index = first + Lane() * static_cast<int>(gridDim.x);
-    const int range = params.by_kv_heads.Divide(index);
-    Share found = {.head = index - range * params.call.cache.kv_heads};
+    const int range = params.by_streams.Divide(index);
+    Share found = {.stream = index - range * params.streams};
     if (index < params.SplitItemCount()) found.item = params.split_items[index];
     found.rank = range - found.item.first_range - 1;
     const bool has_rows = found.item.later_ranges > 0 && found.rank < found.item.columns.count << span_shift;
@@ -77,6 +76,6 @@ __global__ __launch_bounds__(kCombineWarps* kLanes, 1) void CombineKernel(
 
 }  // namespace
 
-Kernel<DecodeParams> GetCombineKernel() { return KernelOf<DecodeParams, CombineKernel>(); }
+Kernel<AttendParams> GetCombineKernel() { return KernelOf<AttendParams, CombineKernel>(); }
 
 }  // namespace kvfold::cuda

@@ -1,0 +1,290 @@
+// A consumer warp: the softmax and the weighted sums of 16 columns, which are the rows of its products.
+#ifndef SRC_CUDA_PREFILL_CONSUMER_CUH_
+#define SRC_CUDA_PREFILL_CONSUMER_CUH_
+
+#include <cmath>
+#include <cstdint>
+#include <type_traits>
+
+#include "src/cuda/device/health.cuh"
+#include "src/cuda/prefill/products.cuh"
+#include "src/cuda/prefill/schedule.cuh"
+#include "src/cuda/prefill/stages.cuh"
+#include "src/cuda/softmax/output.cuh"
+#include "src/cuda/softmax/query.cuh"
+
+namespace kvfold::cuda {
+
+// Lives for one segment.
+template <PrefillShape kShape>
+class Consumer {
+ public:
+  KVFOLD_DEVICE Consumer(const PrefillParams& params, const PrefillSegment& segment, uint32_t shared, int warp)
+      : params_(params), call_(params.call), segment_(segment), shared_(shared), warp_(warp) {}
+
+  KVFOLD_DEVICE void Run(StageRing<kShape>& stages) {
+    const bool idle = Uniform(FirstPartner() * kConsumerColumns - segment_.columns.count) >= 0;
+#pragma unroll 1
+    for (int i = 0; i < 2; ++i) {
+      const int first = Uniform(segment_.phases[i].first_token);
+      const int end = Uniform(segment_.phases[i].end_token);
+      if (first == end) continue;
+      if (!idle) WriteQueries(/*in_tail=*/i == 1);
+      const KeyRange plain = PlainKeys(segment_.phases[i].keys);
+#pragma unroll 1
+      for (int token = first; token < end; token += kKeys, stages.Advance()) {
+        stages.AwaitFull();
+        if (!idle) [[likely]] Attend(stages.Address(), token, i, token < plain.begin || token + kKeys > plain.end);
+        __syncwarp();
+        if (Lane() == 0) stages.Empty().Arrive();
+      }
+      if (i == 0 && !idle) LeaveValueCodec();
+    }
+    Finish();
+  }
+
+ private:
+  using Product = Products<kShape>;
+  using Scores = typename Product::Scores;
+  static constexpr int kDim = kShape.dim;
+  static constexpr int kKeys = kShape.StageKeys();
+  static constexpr int kSpans = (kDim + kSpanDim - 1) / kSpanDim;
+  // Beyond this a fused multiply-add would tell a logit from its own rounded value.
+  static constexpr float kLargestPlainLogit = 0x1p20F;
+  // The largest weight is set to 2^kPeak, and may grow to 2^kCeiling before it is set again.
+  static constexpr float kPeak = 8;
+  static constexpr float kCeiling = 15;
+
+  // The first of the warps that multiply together.
+  KVFOLD_DEVICE int FirstPartner() const { return kShape.warpgroups ? warp_ & -kWarpgroupWarps : warp_; }
+  KVFOLD_DEVICE uint32_t QueriesOf(int warp) const {
+    return shared_ + params_.queries_offset + RowOffset<kDim>(warp * kConsumerColumns);
+  }
+  KVFOLD_DEVICE int Column(int row) const { return warp_ * kConsumerColumns + 8 * row + LaneRow(); }
+
+  KVFOLD_DEVICE void SyncPartners() const {
+    if constexpr (kShape.warpgroups) {
+      SyncWarps(1 + warp_ / kWarpgroupWarps, kWarpgroupWarps);
+    } else {
+      __syncwarp();
+    }
+  }
+
+  // The keys whose logits are just scaled dot products, for all of the warp's columns.
+  KVFOLD_DEVICE KeyRange PlainKeys(KeyRange keys) const {
+    if (call_.softcap > 0 || call_.alibi != nullptr) return {};
+    const auto position = [&](int column) {
+      return segment_.sequence.Position(OwnerOf(params_, segment_.columns, warp_ * kConsumerColumns + column).query);
+    };
+    const KeyRange common = call_.VisibleKeys(position(kConsumerColumns - 1), position(0), keys.end);
+    return {Uniform(max(common.begin, keys.begin)), Uniform(common.end)};
+  }
+
+  KVFOLD_DEVICE void WriteQueries(bool in_tail) {
+    constexpr int kAhead = 4 / kSpans;
+    const float key_scale = in_tail ? 1.0F : call_.cache.key.Scale(segment_.columns.kv_head);
+    SyncPartners();
+#pragma unroll 1
+    for (int first = 0; first < kConsumerColumns; first += kAhead) {
+      RawQuery<kSpans> raw[kAhead];
+#pragma unroll
+      for (int i = 0; i < kAhead; ++i) {
+        const ColumnOwner owner = OwnerOf(params_, segment_.columns, warp_ * kConsumerColumns + first + i);
+        raw[i] = LoadQuery<kSpans>(call_, owner.token, owner.query_head);
+      }
+#pragma unroll
+      for (int i = 0; i < kAhead; ++i) {
+        const Query<kSpans> query = PrepareQuery(call_, raw[i], in_tail ? nullptr : &call_.cache.key.layout, key_scale, Operand::kF16);
+        if (first + i == LaneRow()) factors_[0] = query.factor;
+        if (first + i == LaneRow() + 8) factors_[1] = query.factor;
+#pragma unroll
+        for (int span = 0; span < kSpans; ++span) {
+          const int dim = DimInSpan(span, 0);
+          const float(&x)[4] = query.x[span];
+          if (dim >= kDim) break;
+          Shared<uint2>(QueriesOf(warp_) + RowOffset<kDim>(first + i) + dim / 8 * kOctetStride + dim % 8 * 2) = {
+              PackPair(x[0], x[1]), PackPair(x[2], x[3])};
+        }
+      }
+    }
+    FenceAsync();
+    SyncPartners();
+  }
+
+  static KVFOLD_DEVICE float Peak(const Scores& scores, int row) {
+    float peak = scores[0][2 * row];
+#pragma unroll
+    for (int i = 1; i < kKeys / 4; ++i) peak = fmaxf(peak, scores[i / 2][2 * row + i % 2]);
+    return peak;
+  }
+
+  // Of a key (side 0) or a value, counted from this lane's first. Volatile, as the rare code that asks
+  // has no registers to keep it in.
+  static KVFOLD_DEVICE float RangeFactorOf(uint32_t stage, int side, int key) {
+    return Shared<volatile float>(stage + kShape.FactorsOffset() + 4 * (side * kKeys + key + 2 * LaneInRow()));
+  }
+
+  KVFOLD_DEVICE void Attend(uint32_t stage, int token, int phase, bool special) {
+    using Flags = std::conditional_t<kKeys == 64, uint32_t, uint16_t>;
+    const bool scaled = Shared<Flags>(stage + kShape.FlagsOffset()) != 0;
+    Scores scores;
+    Product::Score(QueriesOf(FirstPartner()), stage, scores);
+
+    float factors[2] = {factors_[0], factors_[1]};
+    float peaks[2] = {Peak(scores, 0) * factors[0], Peak(scores, 1) * factors[1]};
+    const bool huge = !(fabsf(peaks[0]) < kLargestPlainLogit && fabsf(peaks[1]) < kLargestPlainLogit);
+    const bool rises = peaks[0] - references_[0] > kCeiling || peaks[1] - references_[1] > kCeiling;
+    if (__any_sync(kAllLanes, special || scaled || huge || rises)) [[unlikely]] {
+      if (__any_sync(kAllLanes, special || scaled || huge)) {
+        MakeLogits(stage, token, segment_.phases[phase].keys, scaled, scores);
+#pragma unroll
+        for (int row = 0; row < 2; ++row) {
+          factors[row] = 1;
+          peaks[row] = Peak(scores, row);
+        }
+      }
+      RaiseReferences(peaks);
+    }
+
+    typename Product::Weights weights;
+    const auto weigh = [&](auto share_of) {
+#pragma unroll
+      for (int i = 0; i < kKeys / 4; ++i) {
+        const int row = i % 2;
+        const float low = Exp2(fmaf(scores[i / 2][2 * row], factors[row], -references_[row]));
+        const float high = Exp2(fmaf(scores[i / 2][2 * row + 1], factors[row], -references_[row]));
+        weights_[row] += low * share_of(i / 2 * 8) + high * share_of(i / 2 * 8 + 1);
+        weights[i / 4][i % 4] = PackPair(low, high);
+      }
+    };
+    if (scaled) [[unlikely]] {
+      weigh([&](int key) { return Inverse(RangeFactorOf(stage, 1, key)); });
+    } else {
+      weigh([](int) { return 1.0F; });
+    }
+    Product::AddValues(weights, stage + kShape.MatrixBytes(), sums_);
+  }
+
+  // A value's range factor goes into its weight, as a term of its logit.
+  // oracle[attend-score-order]
+  KVFOLD_DEVICE void MakeLogits(uint32_t stage, int token, KeyRange keys, bool scaled, Scores& scores) const {
+    const int first_key = token + 2 * LaneInRow();
+#pragma unroll
+    for (int row = 0; row < 2; ++row) {
+      // Keys count from this lane's first.
+      const auto change = [&](auto changed) {
+#pragma unroll
+        for (int i = 0; i < kKeys / 4; ++i) {
+          float& score = scores[i / 2][2 * row + i % 2];
+          score = changed(score, i / 2 * 8 + i % 2);
+        }
+      };
+      const ColumnOwner owner = OwnerOf(params_, segment_.columns, Column(row));
+      const int query = segment_.sequence.Position(owner.query);
+      change([&](float dot, int) { return __fmul_rn(dot, factors_[row]); });
+      if (scaled) change([&](float logit, int key) { return logit * RangeFactorOf(stage, 0, key); });
+      if (call_.softcap > 0) change([&](float logit, int) { return Softcap(call_, logit); });
+      if (call_.alibi != nullptr) {
+        const float slope = AlibiSlope(call_, owner.query_head);
+        const auto distance = static_cast<float>(first_key - query);
+        change([&](float logit, int key) { return Alibi(logit, slope, distance + static_cast<float>(key)); });
+      }
+      const KeyRange visible = VisibleFrom(call_, query, keys, first_key);
+      change([&](float logit, int key) { return Mask(logit, key, visible); });
+      if (scaled) change([&](float logit, int key) { return logit + Log2(RangeFactorOf(stage, 1, key)); });
+    }
+  }
+
+  KVFOLD_DEVICE void RaiseReferences(const float (&peaks)[2]) {
+#pragma unroll
+    for (int row = 0; row < 2; ++row) {
+      const float reference = fmaxf(references_[row], __fadd_ru(Max(peaks[row], 1, 4), -kPeak));
+      const float factor = Exp2(references_[row] - reference);
+      references_[row] = reference;
+      weights_[row] *= factor;
+#pragma unroll
+      for (int i = 0; i < kDim / 4; ++i) sums_[i / 2][2 * row + i % 2] *= factor;
+    }
+  }
+
+  // Undoes what the producers left in the values: a rotation or an FP8 scale.
+  KVFOLD_DEVICE void LeaveValueCodec() {
+    const Side& side = call_.cache.value;
+    float factor = side.Scale(segment_.columns.kv_head);
+    if constexpr (kDim >= kTurboBlockDim) {
+      if (side.layout.family == Family::kTurbo) {
+        Unrolled<2 * kDim / kTurboBlockDim>([&](auto i) { RotateOut(sums_ + i / 2 * (kTurboBlockDim / 8), i % 2); });
+        factor = rsqrtf(kTurboBlockDim);
+      }
+    }
+    if (factor == 1) return;
+#pragma unroll
+    for (int i = 0; i < kDim / 2; ++i) sums_[i / 4][i % 4] = Saturate(sums_[i / 4][i % 4] * factor, kF32Max);
+  }
+
+  // One block of eight rows goes through the place of the warp's queries, where a row can have the whole warp.
+  // oracle[turbo-unrotate]
+  KVFOLD_DEVICE void RotateOut(float (*octets)[4], int half) const {
+    const auto address = [&](int row, int dim) { return QueriesOf(warp_) + 4 * (row * kTurboBlockDim + (dim ^ 8 * row)); };
+    const auto pair = [&](int i) -> float2& { return Shared<float2>(address(LaneRow(), 8 * i + 2 * LaneInRow())); };
+    SyncPartners();
+#pragma unroll
+    for (int i = 0; i < kTurboBlockDim / 8; ++i) pair(i) = {octets[i][2 * half], octets[i][2 * half + 1]};
+    __syncwarp();
+#pragma unroll 1
+    for (int row = 0; row < 8; ++row) {
+      auto& four = Shared<float4>(address(row, DimInSpan(0, 0)));
+      float x[4] = {four.x, four.y, four.z, four.w};
+      Rotate(x, Family::kTurbo, kLanes, Direction::kOutOfCodec);
+      four = {x[0], x[1], x[2], x[3]};
+    }
+    __syncwarp();
+#pragma unroll
+    for (int i = 0; i < kTurboBlockDim / 8; ++i) {
+      const float2 rotated = pair(i);
+      octets[i][2 * half] = rotated.x;
+      octets[i][2 * half + 1] = rotated.y;
+    }
+  }
+
+  KVFOLD_DEVICE void Finish() {
+    const uint32_t scale_faults = ScaleFaults(call_.cache, segment_.columns.kv_head);
+    if (Lane() == 0) ReportFaults(params_.health, scale_faults);
+    const bool poisoned = (scale_faults | segment_.sequence.faults) != 0;
+#pragma unroll
+    for (int row = 0; row < 2; ++row) {
+      const float weights = Sum(poisoned ? NAN : weights_[row], 1, 4);
+      if (Column(row) >= segment_.columns.count) continue;
+      const auto write_all = [&](float factor, auto write_pair) {
+#pragma unroll
+        for (int i = 0; i < kDim / 8; ++i) {
+          write_pair(8 * i + 2 * LaneInRow(), sums_[i][2 * row] * factor, sums_[i][2 * row + 1] * factor);
+        }
+      };
+      if (segment_.opens_item && segment_.closes_item) {
+        const ColumnOwner owner = OwnerOf(params_, segment_.columns, Column(row));
+        const float factor = Normalize(call_, owner, references_[row], weights, LaneInRow() == 0);
+        WriteRow(call_, owner, [&](auto write_pair) { write_all(factor, write_pair); });
+      } else {
+        float* partial = params_.PartialOf(0, static_cast<int>(blockIdx.x), segment_.opens_item) + PartialFloats(Column(row), kDim);
+        const auto write_pair = [&](int dim, float a, float b) { *reinterpret_cast<float2*>(partial + dim) = {a, b}; };
+        write_all(1, write_pair);
+        if (LaneInRow() == 0) write_pair(kDim, references_[row], weights);
+      }
+    }
+  }
+
+  const PrefillParams& params_;
+  const AttendCall& call_;
+  const PrefillSegment& segment_;  // In shared memory.
+  uint32_t shared_;
+  int warp_;
+  float factors_[2] = {};
+  float references_[2] = {kNoLogit, kNoLogit};
+  float weights_[2] = {};  // Over this lane's keys.
+  typename Product::Sums sums_ = {};
+};
+
+}  // namespace kvfold::cuda
+
+#endif  // SRC_CUDA_PREFILL_CONSUMER_CUH_

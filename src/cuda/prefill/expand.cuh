@@ -1,0 +1,172 @@
+// Expands one vector to a row of f16, still in its codec's basis. Lanes r, r + 8, r + 16 and r + 24
+// share a vector, so that eight neighbouring lanes write one block of octets.
+//
+// Each function gives the power of two that the row must be multiplied by: 1, unless the vector is too
+// large or too small for f16.
+#ifndef SRC_CUDA_PREFILL_EXPAND_CUH_
+#define SRC_CUDA_PREFILL_EXPAND_CUH_
+
+#include <cstddef>
+#include <cstdint>
+
+#include "src/core/rows.h"
+#include "src/cuda/codecs/readers.cuh"
+#include "src/cuda/prefill/stages.cuh"
+
+namespace kvfold::cuda {
+
+KVFOLD_DEVICE int Quarter() { return Lane() / 8; }
+
+// Brings a peak that is out of range near 2^12. The factor stays above 2^-80, so that sums of its
+// inverse stay finite.
+KVFOLD_DEVICE float RangeFactor(float peak) {
+  const bool fits = peak == 0 || (peak >= 0x1p-10F && peak < 0x1p15F);
+  const uint32_t exponent = min(max(__float_as_uint(peak) >> 23, 127U - 68), 254U);
+  return fits ? 1.0F : __uint_as_float((exponent - 12) << 23);
+}
+
+// A lane's elements: a quarter of each chunk.
+template <int kDim, int kChunk>
+struct Quarters {
+  static constexpr int kChunks = kDim / kChunk;
+  static constexpr int kPairs = kChunk / 8;
+
+  uint32_t pairs[kChunks][kPairs] = {};
+
+  template <typename Change>
+  KVFOLD_DEVICE void Map(Change change) {
+#pragma unroll
+    for (int i = 0; i < kChunks * kPairs; ++i) {
+      pairs[i / kPairs][i % kPairs] = change(pairs[i / kPairs][i % kPairs], i / kPairs, i);
+    }
+  }
+
+  KVFOLD_DEVICE float FromBf16() {
+    __nv_bfloat162 peaks = {};
+    Map([&](uint32_t pair, int, int) {
+      peaks = __hmax2(peaks, __habs2(BitCast<__nv_bfloat162>(pair)));
+      return pair;
+    });
+    const float factor = RangeFactor(Max(fmaxf(__low2float(peaks), __high2float(peaks)), 8, kLanes));
+    const __nv_bfloat162 inverse = __float2bfloat162_rn(Inverse(factor));
+    Map([&](uint32_t pair, int, int) {
+      const auto scaled = BitCast<uint32_t>(__hmul2(BitCast<__nv_bfloat162>(pair), inverse));
+      return PackPair(__uint_as_float(scaled << 16), __uint_as_float(scaled & 0xFFFF0000U));
+    });
+    return factor;
+  }
+
+  // Tensor cores are busy with the consumers, so this is summed in f16, in short chains.
+  KVFOLD_DEVICE float SumOfSquares() {
+    constexpr int kChains = kChunks * kPairs / 8;
+    __half2 chains[kChains] = {};
+    Map([&](uint32_t pair, int, int i) {
+      chains[i % kChains] = __hfma2(BitCast<__half2>(pair), BitCast<__half2>(pair), chains[i % kChains]);
+      return pair;
+    });
+    float sum = 0;
+#pragma unroll
+    for (int i = 0; i < kChains; ++i) sum += __low2float(chains[i]) + __high2float(chains[i]);
+    return Sum(sum, 8, kLanes);
+  }
+
+  KVFOLD_DEVICE void Write(uint32_t row) const {
+#pragma unroll
+    for (int i = 0; i < kChunks * kPairs; i += 4) {
+      const uint32_t* octet = pairs[i / kPairs] + i % kPairs;
+      const int index = i / kPairs * kPairs + Quarter() * (kPairs / 4) + i % kPairs / 4;
+      Shared<uint4>(row + index * kOctetStride) = {octet[0], octet[1], octet[2], octet[3]};
+    }
+  }
+};
+
+// oracle[mse-read]
+// oracle[minmax-read]
+template <Family kFamily, int kDim, int kChunk>
+KVFOLD_DEVICE float ApplyScales(const Source& source, Place vector, Quarters<kDim, kChunk>& x) {
+  constexpr bool kScaledByChunk = kFamily == Family::kBlockInt || kFamily == Family::kTurbo;
+  constexpr int kBlocks = kScaledByChunk ? kDim / kChunk : 1;
+  float gains[kBlocks];
+  float peak = 0;
+  float bias = 0;
+#pragma unroll
+  for (int block = 0; block < kBlocks; ++block) {
+    gains[block] = source.Scale(vector, block == 0 ? 0 : min(block, source.blocks - 1));
+    if constexpr (kFamily == Family::kMse) {
+      // The reader repeats a short vector to fill a chunk.
+      const float share = static_cast<float>(min(source.coded_dim, kChunk)) / kChunk;
+      gains[block] *= InverseSqrt(x.SumOfSquares() * share);
+    }
+    peak = fmaxf(peak, fabsf(gains[block]));
+  }
+  if constexpr (!IsRotated(kFamily)) peak *= static_cast<float>(MiddleCode(source.bits));
+  if constexpr (kFamily == Family::kMinmax) {
+    bias = MiddleValue(source, vector);
+    peak += fabsf(bias);
+  }
+  const float factor = RangeFactor(peak);
+  const __half2 offset = __float2half2_rn(bias * Inverse(factor));
+  x.Map([&](uint32_t pair, int chunk, int) {
+    const __half2 gain = __float2half2_rn(gains[kScaledByChunk ? chunk : 0] * Inverse(factor));
+    return BitCast<uint32_t>(__hfma2(BitCast<__half2>(pair), gain, offset));
+  });
+  return factor;
+}
+
+// Several vectors go step by step together, as a producer has no other warp to hide its latencies.
+template <typename VectorReader, int kDim, int kCount>
+KVFOLD_DEVICE void ExpandPacked(const Source& source, const Place (&vectors)[kCount], const uint32_t (&rows)[kCount],
+                                float (&factors)[kCount]) {
+  constexpr Family kFamily = VectorReader::kFamily;
+  constexpr int kChunk = ChunkDim(kFamily, kDim);
+  Quarters<kDim, kChunk> x[kCount];
+#pragma unroll
+  for (int chunk = 0; chunk < kDim / kChunk; ++chunk) {
+    if (chunk > 0 && chunk * kChunk >= source.coded_dim) break;
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) ReadQuarter<VectorReader, kChunk>(source, vectors[i], chunk, Quarter(), x[i].pairs[chunk]);
+  }
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) {
+    factors[i] = 1;
+    if constexpr (kFamily == Family::kBf16) factors[i] = x[i].FromBf16();
+    if constexpr (!IsFloat(kFamily)) factors[i] = ApplyScales<kFamily>(source, vectors[i], x[i]);
+  }
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) x[i].Write(rows[i]);
+}
+
+// A vector of the exact tail, if it is of 16-bit elements in whole aligned octets.
+template <int kDim>
+KVFOLD_DEVICE float ExpandAligned(const std::byte* vector, DType dtype, int head_dim, uint32_t row) {
+  Quarters<kDim, 32> x;
+#pragma unroll
+  for (int chunk = 0; chunk < kDim / 32; ++chunk) {
+    const int octet = 4 * chunk + Quarter();
+    const uint4 pairs = 8 * octet < head_dim ? reinterpret_cast<const uint4*>(vector)[octet] : uint4{};
+    memcpy(x.pairs[chunk], &pairs, sizeof(pairs));
+  }
+  const float factor = dtype == DType::kBf16 ? x.FromBf16() : 1.0F;
+  x.Write(row);
+  return factor;
+}
+
+// Any vector of the exact tail.
+template <int kDim>
+KVFOLD_DEVICE float ExpandAny(const std::byte* vector, DType dtype, int head_dim, uint32_t row) {
+  float peak = 0;
+#pragma unroll 2
+  for (int dim = Quarter(); dim < head_dim; dim += 4) peak = fmaxf(peak, fabsf(ReadFloat(vector, dtype, dim)));
+  const float factor = RangeFactor(Max(peak, 8, kLanes));
+  const auto element = [&](int dim) { return dim < head_dim ? ReadFloat(vector, dtype, dim) * Inverse(factor) : 0; };
+#pragma unroll 2
+  for (int octet = 0; octet < kDim / 8; ++octet) {
+    const int dim = 8 * octet + 2 * Quarter();
+    Shared<uint32_t>(row + octet * kOctetStride + 4 * Quarter()) = PackPair(element(dim), element(dim + 1));
+  }
+  return factor;
+}
+
+}  // namespace kvfold::cuda
+
+#endif  // SRC_CUDA_PREFILL_EXPAND_CUH_

@@ -1,0 +1,61 @@
+// What the prefill kernel is told. A block takes one range. Its producer warps decode tiles into
+// stages of f16 keys and values, and its consumer warps attend to those, 16 columns each.
+#ifndef SRC_CUDA_PREFILL_PARAMS_H_
+#define SRC_CUDA_PREFILL_PARAMS_H_
+
+#include <array>
+
+#include "src/cuda/codecs/reader_shape.h"
+#include "src/cuda/runtime/kernel.h"
+#include "src/cuda/softmax/params.h"
+
+namespace kvfold::cuda {
+
+inline constexpr int kWarpgroupWarps = 4;
+inline constexpr int kProducerWarps = kWarpgroupWarps;
+inline constexpr int kConsumerColumns = 16;
+inline constexpr int kMaxPrefillStages = 4;
+
+struct PrefillShape {
+  int dim;          // The largest head size.
+  bool warpgroups;  // wgmma, which only sm_90a has, or else mma.sync.
+
+  constexpr int StageKeys() const { return warpgroups && dim <= 128 ? 64 : 32; }
+  constexpr int MaxConsumerWarps() const { return dim > 128 ? (warpgroups ? 8 : 4) : (warpgroups ? 12 : 8); }
+
+  // A stage holds f16 keys, f16 values, a factor for each, and a flag for each tile.
+  constexpr int MatrixBytes() const { return StageKeys() * dim * 2; }
+  constexpr int FactorsOffset() const { return 2 * MatrixBytes(); }
+  constexpr int FlagsOffset() const { return FactorsOffset() + 2 * StageKeys() * 4; }
+  constexpr int StageBytes() const { return FlagsOffset() + 128; }
+};
+
+// How a wgmma block shares out its registers, per thread.
+inline constexpr int kProducerRegisters = 104;
+constexpr int ConsumerRegisters(int dim) { return dim > 128 ? 200 : 136; }
+
+inline constexpr auto kPrefillShapes = std::to_array<PrefillShape>(
+    {{64, true}, {128, true}, {256, true}, {64, false}, {128, false}, {256, false}});
+
+// The block's barriers and its notes of the schedule.
+inline constexpr int kPrefillControlBytes = 640;
+
+struct PrefillParams : AttendParams {
+  int consumer_warps;
+  int stages;
+  int packed_stages;  // In each producer's ring.
+  bool tail_aligned;  // Whether the tail is of 16-bit rows that fill whole 16-byte pieces.
+
+  // Shared memory holds the pair tables, and then these.
+  int stages_offset;
+  int queries_offset;
+  int rings_offset;
+  int control_offset;
+};
+
+// `shape` is an index into kPrefillShapes.
+Kernel<PrefillParams> GetPrefillKernel(int shape);
+
+}  // namespace kvfold::cuda
+
+#endif  // SRC_CUDA_PREFILL_PARAMS_H_

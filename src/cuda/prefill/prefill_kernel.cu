@@ -1,0 +1,121 @@
+// Attention for sequences with many queries, which is bound by arithmetic. Producer warps decode packed
+// tiles into shared memory while consumer warps keep the tensor cores busy, so no decoded copy of the
+// cache ever exists in global memory.
+#include <array>
+#include <cstdint>
+#include <utility>
+
+#include "src/cuda/codecs/readers.cuh"
+#include "src/cuda/device/wgmma.cuh"
+#include "src/cuda/prefill/consumer.cuh"
+#include "src/cuda/prefill/params.h"
+#include "src/cuda/prefill/producer.cuh"
+#include "src/cuda/prefill/schedule.cuh"
+
+namespace kvfold::cuda {
+namespace {
+
+template <PrefillShape kShape>
+class Block {
+ public:
+  static constexpr int kWarps = kProducerWarps + kShape.MaxConsumerWarps();
+
+  KVFOLD_DEVICE Block(const PrefillParams& params, uint32_t shared) : params_(params), shared_(shared) {}
+
+  KVFOLD_DEVICE void Run() const {
+    FillPairTables(shared_, params_.call.cache, params_.tiles.value.table_offset);
+    if (threadIdx.x == 0) StageRing<kShape>(params_, shared_).InitBarriers();
+    AwaitPreviousKernel();
+    const int warp = Warp();
+    if (warp == 0) {
+      const Schedule schedule(params_, static_cast<int>(blockIdx.x));
+      if (Lane() == 0) {
+        Notes().schedule = schedule;
+        params_.split_items[blockIdx.x] = {};
+      }
+    }
+    __syncthreads();
+    if (warp < kProducerWarps) {
+      if constexpr (kShape.warpgroups) ReleaseRegistersDownTo<kProducerRegisters>();
+      Produce(warp);
+    } else {
+      if constexpr (kShape.warpgroups) ClaimRegistersUpTo<ConsumerRegisters(kShape.dim)>();
+      if (warp - kProducerWarps < params_.consumer_warps) Consume(warp - kProducerWarps);
+    }
+  }
+
+ private:
+  using Schedule = PrefillSchedule<kShape.StageKeys()>;
+  static constexpr int kSegmentBarrier = 4;  // After those of the consumers' warpgroups.
+
+  struct Control {
+    uint64_t stage_barriers[StageRing<kShape>::kBarrierBytes / 8];
+    uint64_t tile_barriers[Producer<kShape>::kBarrierBytes / 8];
+    Schedule schedule;
+    // The next is written while slower warps still read the current one.
+    PrefillSegment segments[2];
+  };
+  static_assert(sizeof(Control) <= kPrefillControlBytes);
+
+  KVFOLD_DEVICE Control& Notes() const { return Shared<Control>(shared_ + params_.control_offset); }
+
+  // Null when the block's range is done.
+  KVFOLD_DEVICE const PrefillSegment* AwaitSegment(int turn) const {
+    SyncWarps(kSegmentBarrier, kProducerWarps + params_.consumer_warps);
+    const PrefillSegment& segment = Notes().segments[turn];
+    return Uniform(segment.columns.count) > 0 ? &segment : nullptr;
+  }
+
+  KVFOLD_DEVICE void Produce(int warp) const {
+    Producer<kShape> producer(params_, shared_, SharedAddress(Notes().tile_barriers), warp);
+    for (int turn = 0;; turn ^= 1) {
+      if (warp == 0) {
+        Schedule schedule = Notes().schedule;
+        const PrefillSegment next = schedule.Next(params_, params_.split_items + blockIdx.x);
+        __syncwarp();
+        if (Lane() == 0) {
+          Notes().schedule = schedule;
+          Notes().segments[turn] = next;
+        }
+      }
+      const PrefillSegment* segment = AwaitSegment(turn);
+      if (segment == nullptr) return;
+      producer.FromCache(*segment);
+      producer.FromTail(*segment);
+    }
+  }
+
+  KVFOLD_DEVICE void Consume(int warp) const {
+    StageRing<kShape> stages(params_, shared_);
+    for (int turn = 0; const PrefillSegment* segment = AwaitSegment(turn); turn ^= 1) {
+      Consumer<kShape>(params_, *segment, shared_, warp).Run(stages);
+    }
+  }
+
+  const PrefillParams& params_;
+  uint32_t shared_;
+};
+
+template <int kDim, bool kWarpgroups>
+__global__ __launch_bounds__(Block<PrefillShape{kDim, kWarpgroups}>::kWarps* kLanes, 1) void PrefillKernel(
+    const __grid_constant__ PrefillParams params) {
+  extern __shared__ uint4 shared_memory[];  // NOLINT(bugprone-dynamic-static-initializers)
+  // The planner never picks a kernel that the architecture cannot have.
+  if constexpr (!kWarpgroups || kHasWarpgroups) {
+    Block<PrefillShape{kDim, kWarpgroups}>(params, Uniform(SharedAddress(shared_memory))).Run();
+  }
+}
+
+template <size_t... kIndex>
+Kernel<PrefillParams> KernelOfShape(int shape, std::index_sequence<kIndex...> /*all*/) {
+  const std::array kernels = {KernelOf<PrefillParams, PrefillKernel<kPrefillShapes[kIndex].dim, kPrefillShapes[kIndex].warpgroups>>()...};
+  return kernels[shape];
+}
+
+}  // namespace
+
+Kernel<PrefillParams> GetPrefillKernel(int shape) {
+  return KernelOfShape(shape, std::make_index_sequence<kPrefillShapes.size()>());
+}
+
+}  // namespace kvfold::cuda

@@ -1,0 +1,61 @@
+// The ring of decoded stages between a block's producers and its consumers.
+#ifndef SRC_CUDA_PREFILL_STAGES_CUH_
+#define SRC_CUDA_PREFILL_STAGES_CUH_
+
+#include <cstdint>
+
+#include "src/cuda/device/async.cuh"
+#include "src/cuda/prefill/params.h"
+
+namespace kvfold::cuda {
+
+// f16 matrices are kept in blocks of 8 rows by 8 elements, an octet, which wgmma and ldmatrix both
+// read without a bank conflict.
+inline constexpr int kOctetStride = 128;
+
+template <int kDim>
+constexpr int RowOffset(int row) {
+  return (row >> 3) * kDim * 16 + (row & 7) * 16;
+}
+
+// One warp's view of the ring.
+template <PrefillShape kShape>
+class StageRing {
+ public:
+  static constexpr int kTiles = kShape.StageKeys() / kTileTokens;
+  static constexpr int kBarrierBytes = 2 * kMaxPrefillStages * Barrier::kBytes;
+
+  KVFOLD_DEVICE StageRing(const PrefillParams& params, uint32_t shared) : params_(params), shared_(shared) {}
+
+  KVFOLD_DEVICE void InitBarriers() {
+    for (int i = 0; i < params_.stages; ++i, Advance()) {
+      Full().Init(kTiles);
+      Empty().Init(params_.consumer_warps);
+    }
+  }
+
+  KVFOLD_DEVICE uint32_t Address() const { return shared_ + params_.stages_offset + stage_ * kShape.StageBytes(); }
+  KVFOLD_DEVICE Barrier Full() const { return {shared_ + params_.control_offset + 2 * stage_ * Barrier::kBytes}; }
+  KVFOLD_DEVICE Barrier Empty() const { return {Full().address + Barrier::kBytes}; }
+
+  KVFOLD_DEVICE void AwaitFull() const { Full().Wait(parity_); }
+  // In the first round this waits for the phase before the first, which counts as complete.
+  KVFOLD_DEVICE void AwaitEmpty() const { Empty().Wait(parity_ ^ 1); }
+
+  KVFOLD_DEVICE void Advance() {
+    if (++stage_ == params_.stages) {
+      stage_ = 0;
+      parity_ ^= 1;
+    }
+  }
+
+ private:
+  const PrefillParams& params_;
+  uint32_t shared_;
+  int stage_ = 0;
+  uint32_t parity_ = 0;
+};
+
+}  // namespace kvfold::cuda
+
+#endif  // SRC_CUDA_PREFILL_STAGES_CUH_

@@ -1,0 +1,107 @@
+// Turns a finished softmax into rows of the output.
+#ifndef SRC_CUDA_SOFTMAX_OUTPUT_CUH_
+#define SRC_CUDA_SOFTMAX_OUTPUT_CUH_
+
+#include <cmath>
+#include <cstddef>
+#include <cstdint>
+
+#include "src/core/calls.h"
+#include "src/cuda/softmax/columns.cuh"
+#include "src/cuda/softmax/logits.cuh"
+#include "src/cuda/softmax/sequence.cuh"
+#include "src/cuda/softmax/state.cuh"
+
+namespace kvfold::cuda {
+
+// Adds the sink, writes the log-sum-exp if asked to, and gives what the sum of values is multiplied by.
+// oracle[decode-softmax]
+// oracle[attend-sinks]
+KVFOLD_DEVICE float Normalize(const AttendCall& call, const ColumnOwner& owner, float reference,
+                              float weights, bool write_lse) {
+  float factor = 1;
+  if (call.sinks != nullptr && call.sinks[owner.query_head] != -INFINITY) {
+    const float sink = Saturate(call.sinks[owner.query_head] * kLog2E, kLogitLimit);
+    const float joint = fmaxf(reference, sink);
+    factor = Exp2(reference - joint);
+    weights = weights * factor + Exp2(sink - joint);
+    reference = joint;
+  }
+  if (call.lse.data != nullptr && write_lse) {
+    WriteFloat(call.lse.Row(owner.token, owner.query_head), DType::kF32, 0, (reference + Log2(weights)) * kLn2);
+  }
+  return weights == 0 ? 0 : __fdividef(factor, weights);
+}
+
+// Calls write_all(write_pair), where write_pair(dim, a, b) writes elements dim and dim + 1 of the row
+// as far as it has them.
+template <typename WriteAll>
+KVFOLD_DEVICE void WriteRow(const AttendCall& call, const ColumnOwner& owner, WriteAll write_all) {
+  std::byte* row = call.out.Row(owner.token, owner.query_head);
+  const DType dtype = call.out.dtype;
+  const int head_dim = call.cache.head_dim;
+  if (dtype == DType::kBf16 && (BitCast<uint64_t>(row) | 2 * head_dim) % 4 == 0) [[likely]] {
+    write_all([&](int dim, float a, float b) {
+      if (dim >= head_dim) return;
+      *reinterpret_cast<uint32_t*>(row + 2 * dim) = PackPair<Operand::kBf16>(Saturate(a, kBf16Max), Saturate(b, kBf16Max));
+    });
+  } else {
+    write_all([&](int dim, float a, float b) {
+      if (dim < head_dim) WriteFloat(row, dtype, dim, Saturate(a, kF32Max));
+      if (dim + 1 < head_dim) WriteFloat(row, dtype, dim + 1, Saturate(b, kF32Max));
+    });
+  }
+}
+
+// Adds a query's share of the exact tail. A few queries have few such keys, so it needs no tensor
+// cores.
+KVFOLD_DEVICE void AddTail(const AttendCall& call, const Columns& columns, const ColumnOwner& owner,
+                           int span, SoftmaxState& state) {
+  const Sequence sequence = ReadSequence(call, columns.sequence);
+  const KeyRange keys = sequence.Keys(call, owner.query, owner.query, /*in_tail=*/true);
+  const std::byte* query = call.queries.Row(owner.token, owner.query_head);
+  const float slope = AlibiSlope(call, owner.query_head);
+#pragma unroll 1
+  for (int key = keys.begin; key < keys.end; ++key) {
+    const int row = sequence.TailRow(key);
+    float value[4];
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      value[i] = ReadFloat(call.tail_values.Row(row, columns.kv_head), call.tail_values.dtype,
+                           min(DimInSpan(span, i), call.cache.head_dim - 1));
+    }
+    float dot = 0;
+#pragma unroll 1
+    for (int dim = Lane(); dim < call.cache.head_dim; dim += kLanes) {
+      const float element = ReadFloat(call.tail_keys.Row(row, columns.kv_head), call.tail_keys.dtype, dim);
+      dot += Saturate(ReadFloat(query, call.queries.dtype, dim) * element, kLogitLimit);
+    }
+    float logit = Saturate(Sum(dot, 1, kLanes) * call.scale * kLog2E, kLogitLimit);
+    if (call.softcap > 0) logit = Softcap(call, logit);
+    logit = Saturate(Alibi(logit, slope, static_cast<float>(key - sequence.Position(owner.query))), kLogitLimit);
+    // The margin leaves room to add up values as large as f32 holds.
+    state.RaiseTo(fmaxf(state.reference, logit + kValueHeadroom));
+    const float weight = Exp2(logit - state.reference);
+    state.weights += weight;
+#pragma unroll
+    for (int i = 0; i < 4; ++i) state.values[i] = Saturate(fmaf(weight, value[i], state.values[i]), kF32Max);
+  }
+}
+
+// Writes one span of a column, which the warp holds.
+KVFOLD_DEVICE void WriteOutput(const AttendParams& params, SoftmaxState state, const Columns& columns,
+                               int column, int span) {
+  const AttendCall& call = params.call;
+  const ColumnOwner owner = OwnerOf(params, columns, column);
+  if (call.tail_keys.data != nullptr && !params.includes_tail) [[unlikely]] AddTail(call, columns, owner, span, state);
+  const int first = DimInSpan(span, 0);
+  const float factor = Normalize(call, owner, state.reference, state.weights, first == 0);
+  WriteRow(call, owner, [&](auto write_pair) {
+    write_pair(first, state.values[0] * factor, state.values[1] * factor);
+    write_pair(first + 2, state.values[2] * factor, state.values[3] * factor);
+  });
+}
+
+}  // namespace kvfold::cuda
+
+#endif  // SRC_CUDA_SOFTMAX_OUTPUT_CUH_
