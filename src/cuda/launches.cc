@@ -16,8 +16,6 @@
 namespace kvfold::cuda {
 namespace {
 
-constexpr int kWarpThreads = 32;
-
 // Lengths are on the device, so a call that might have long chunks launches both kernels, and each
 // finds its own sequences. They use the workspace one after the other.
 struct AttendPlans {
@@ -36,9 +34,9 @@ absl::StatusOr<AttendPlans> Plan(const AttendCall& call, const Execution& execut
 template <typename Params, typename KernelPlan>
 absl::Status LaunchAndCombine(Kernel<Params> kernel, KernelPlan& plan, int multiprocessors, const Execution& execution) {
   plan.params.Bind(execution);
-  KVFOLD_RETURN_IF_ERROR(Launch(kernel, plan.params, {dim3(plan.blocks), plan.warps * kWarpThreads, plan.shared_bytes}, execution));
-  const dim3 blocks(std::min(plan.params.SplitItemCount(), multiprocessors));
-  return Launch<AttendParams>(GetCombineKernel(), plan.params, {blocks, kCombineWarps * kWarpThreads}, execution);
+  KVFOLD_RETURN_IF_ERROR(Launch(kernel, plan.params, plan.launch, execution));
+  const int blocks = std::min(plan.params.SplitItemCount(), multiprocessors);
+  return Launch<AttendParams>(GetCombineKernel(), plan.params, {blocks, kCombineWarps}, execution);
 }
 
 }  // namespace
@@ -47,19 +45,19 @@ absl::Status Store(const StoreCall& call, const Execution& execution) {
   const StoreParams params = PlanStore(call, execution.health);
   const int blocks = CeilDiv(call.slots.count * call.cache.kv_heads, kStoreThreads >> params.group_shift);
   KVFOLD_ASSIGN_OR_RETURN(const Gpu gpu, FindGpu(execution));
-  const dim3 grid(blocks, blocks <= gpu.multiprocessors ? 2 : 1);
-  return Launch(GetStoreKernel(params), params, {grid, kStoreThreads}, execution);
+  const LaunchShape shape = {.blocks = blocks, .warps = kStoreWarps, .block_rows = blocks <= gpu.multiprocessors ? 2 : 1};
+  return Launch(GetStoreKernel(params), params, shape, execution);
 }
 
 absl::Status Load(const LoadCall& call, const Execution& execution) {
-  const dim3 keys_then_values(CeilDiv(call.slots.count * call.cache.kv_heads, kLoadWarps), 2);
+  const LaunchShape keys_then_values = {.blocks = CeilDiv(call.slots.count * call.cache.kv_heads, kLoadWarps), .warps = kLoadWarps, .block_rows = 2};
   return Launch(GetLoadKernel(), LoadParams{call, execution.health},
-                {keys_then_values, kLoadWarps * kWarpThreads}, execution);
+                keys_then_values, execution);
 }
 
 absl::Status Merge(const MergeCall& call, const Execution& execution) {
-  const dim3 blocks(CeilDiv(call.tokens * call.heads, kMergeWarps));
-  return Launch(GetMergeKernel(), call, {blocks, kMergeWarps * kWarpThreads}, execution);
+  const int blocks = CeilDiv(call.tokens * call.heads, kMergeWarps);
+  return Launch(GetMergeKernel(), call, {blocks, kMergeWarps}, execution);
 }
 
 absl::Status Attend(const AttendCall& call, const Execution& execution) {

@@ -67,20 +67,6 @@ inline constexpr int kSpanDim = 4 * kLanes;
 
 KVFOLD_DEVICE int DimInSpan(int span, int i) { return span * kSpanDim + 4 * Lane() + i; }
 
-template <int kSpans>
-KVFOLD_DEVICE void RotateSpans(float (&x)[kSpans][4], const Layout& layout, Direction direction) {
-#pragma unroll
-  for (int span = 0; span < kSpans; ++span) Rotate(x[span], layout.family, min(layout.block_dim / 4, kLanes), direction);
-#pragma unroll
-  for (int step = 1; step < kSpans; step *= 2) {
-    if (layout.block_dim <= step * kSpanDim) break;
-#pragma unroll
-    for (int i = 0; i < 4 * kSpans; ++i) {
-      if ((i / 4 & step) == 0) Butterfly(x[i / 4][i % 4], x[i / 4 + step][i % 4]);
-    }
-  }
-}
-
 }  // namespace kvfold::cuda
 
 #endif  // SRC_CUDA_CODECS_ROTATION_CUH_

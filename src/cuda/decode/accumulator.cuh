@@ -102,7 +102,7 @@ class Accumulator {
             const float high = weights[tile][2 * row + 1] * scale;
             const uint32_t pair = PackPair<kOperand>(low, high);
             b[tile][row][0] = Transpose(pair);
-            if constexpr (kPlanes > 1) b[tile][row][1] = Transpose(Bf16Remainder(low, high, pair));
+            if constexpr (kPlanes > 1) b[tile][row][1] = Transpose(Bf16Remainder(low, high));
           }
         }
       }

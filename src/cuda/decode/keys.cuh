@@ -27,26 +27,17 @@ class TeamQueries {
   template <typename StartCopies>
   KVFOLD_DEVICE void Write(const DecodeParams& params, const Columns& columns,
                            const Source& keys, int crew, StartCopies start_copies) const {
-    constexpr int kAhead = 4;
+    const Operand operand = keys.family == Family::kBf16 ? Operand::kBf16 : Operand::kF16;
     const float key_scale = params.call.cache.key.Scale(columns.kv_head);
-    RawQuery<kSpans> ahead[kAhead] = {};
+    const int first = crew * OneQuery::kPerWarp;
 #pragma unroll 1
-    for (int i = 0, column = crew; i == 0 || column < kColumns; ++i, column += params.team_crews) {
-      if (i % kAhead == 0) {
-#pragma unroll
-        for (int j = 0; j < kAhead; ++j) {
-          if (column + j * params.team_crews >= columns.count) break;
-          const ColumnOwner owner = OwnerOf(params, columns, column + j * params.team_crews);
-          ahead[j] = LoadQuery<kSpans>(params.call, owner.token, owner.query_head);
-        }
-      }
-      if (i == 0) start_copies();
-      Query<kSpans> query = {};
-      if (column < columns.count) query = PrepareQuery(params.call, ahead[0], &params.call.cache.key.layout, key_scale,
- keys.family == Family::kBf16 ? Operand::kBf16 : Operand::kF16);
-      if (column < kColumns) WriteColumn(query, column, keys);
-#pragma unroll
-      for (int j = 1; j < kAhead; ++j) ahead[j - 1] = ahead[j];
+    for (int column = first; column == first || column < kColumns; column += params.team_crews * OneQuery::kPerWarp) {
+      RowPart<4> loaded;
+      if (column < columns.count) loaded = OneQuery::Load(params, columns, column);
+      if (column == first) start_copies();
+      OneQuery query;
+      if (column < columns.count) query.Prepare(params.call, loaded, &params.call.cache.key.layout, key_scale, operand);
+      if (column < kColumns) WriteColumn(query, column + OneQuery::Column(), keys);
     }
   }
 
@@ -60,16 +51,16 @@ class TeamQueries {
   }
 
  private:
-  static constexpr int kSpans = (kDim + kSpanDim - 1) / kSpanDim;
+  using OneQuery = Query<kDim>;
 
   KVFOLD_DEVICE uint32_t OctetAddress(int plane, int column_tile, int octet, int lane) const {
     return address_ + 4 * kColumns + plane * QueryPlaneBytes(kColumns, kDim) +
            ((column_tile * kDim / 32 + octet) * kLanes + lane) * 16;
   }
 
-  KVFOLD_DEVICE void WriteColumn(const Query<kSpans>& query, int column, const Source& keys) const {
+  KVFOLD_DEVICE void WriteColumn(const OneQuery& query, int column, const Source& keys) const {
     const int chunk_dim = ChunkDim(keys.family, kDim);
-    if (Lane() == 0) {
+    if (OneQuery::FirstDim() == 0) {
       // The reader repeats a short mse vector to fill a chunk, which lengthens it.
       const bool repeats = keys.family == Family::kMse && keys.coded_dim < chunk_dim;
       Shared<float>(address_ + 4 * column) =
@@ -77,22 +68,18 @@ class TeamQueries {
     }
     const int quarter_shift = __ffs(chunk_dim / 4) - 1;
 #pragma unroll
-    for (int span = 0; span < kSpans; ++span) {
-      const int dim = DimInSpan(span, 0);
-      if (dim >= kDim) break;
+    for (int i = 0; i < kPartDim / 8; ++i) {
+      const int dim = OneQuery::FirstDim() + 8 * i;
       const int octet = (dim & -chunk_dim) / 32 + (dim & (chunk_dim / 4 - 1)) / 8;
       const int lane = column % kTileColumns * 4 + (dim >> quarter_shift) % 4;
-      const auto write = [&](int plane, uint32_t low, uint32_t high) {
-        Shared<uint2>(OctetAddress(plane, column / kTileColumns, octet, lane) + dim % 8 * 2) = {low, high};
+      const auto write = [&](int plane, auto pack) {
+        Shared<uint4>(OctetAddress(plane, column / kTileColumns, octet, lane)) = query.Octet(i, pack);
       };
-      const float(&x)[4] = query.x[span];
       if (keys.family == Family::kBf16) {
-        const uint32_t low = PackPair<Operand::kBf16>(x[0], x[1]);
-        const uint32_t high = PackPair<Operand::kBf16>(x[2], x[3]);
-        write(0, low, high);
-        write(1, Bf16Remainder(x[0], x[1], low), Bf16Remainder(x[2], x[3], high));
+        write(0, [](float a, float b) { return PackPair<Operand::kBf16>(a, b); });
+        write(1, [](float a, float b) { return Bf16Remainder(a, b); });
       } else {
-        write(0, PackPair(x[0], x[1]), PackPair(x[2], x[3]));
+        write(0, [](float a, float b) { return PackPair(a, b); });
       }
     }
   }

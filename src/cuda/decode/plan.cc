@@ -85,14 +85,14 @@ bool FillBlock(DecodePlan& plan, int crew, int least_warps, int items, const Gpu
   const int idle = params.tiles.idle_stages;
   const int useful = Tune("KV_STAGES", kUsefulStages) + idle;
   for (int crews = Tune("KV_WARPS", kVariants[plan.variant].MaxWarps()) / crew; crews * crew >= least_warps; --crews) {
-    plan.warps = crews * crew;
-    if (plan.warps > kSchedulers && crew == 1 && plan.warps % kSchedulers != 0 && plan.warps > 6) continue;
+    plan.launch.warps = crews * crew;
+    if (plan.launch.warps > kSchedulers && crew == 1 && plan.launch.warps % kSchedulers != 0 && plan.launch.warps > 6) continue;
     params.team_crews = ChooseTeamCrews(crews, int64_t{items} * params.head_groups, gpu);
     params.team_warps = params.team_crews * crew;
     params.teams_per_block = crews / params.team_crews;
-    for (int stages = useful; stages >= (plan.warps > 1 ? 2 + idle : 1); --stages) {
-      plan.shared_bytes = LayOutSharedMemory(params, plan.warps, stages);
-      if (plan.shared_bytes <= gpu.shared_bytes) return true;
+    for (int stages = useful; stages >= (plan.launch.warps > 1 ? 2 + idle : 1); --stages) {
+      plan.launch.shared_bytes = LayOutSharedMemory(params, plan.launch.warps, stages);
+      if (plan.launch.shared_bytes <= gpu.shared_bytes) return true;
     }
   }
   return false;
@@ -163,8 +163,8 @@ DecodePlan PlanDecode(const AttendCall& call, int max_queries, const Gpu& gpu) {
   params.by_streams = Divider(kv_heads);
   params.by_ranges_per_item = Divider(std::max(params.ranges_per_item, 1));
   params.by_ranges_per_sequence = Divider(std::max(params.ranges_per_item, 1) * params.usual_items);
-  plan.blocks = CeilDiv(params.ranges * params.head_groups, params.teams_per_block);
-  plan.shared_bytes = std::max(plan.shared_bytes, gpu.ExclusiveSharedBytes());
+  plan.launch.blocks = CeilDiv(params.ranges * params.head_groups, params.teams_per_block);
+  plan.launch.shared_bytes = std::max(plan.launch.shared_bytes, gpu.ExclusiveSharedBytes());
   return plan;
 }
 

@@ -8,14 +8,13 @@
 #include "src/core/calls.h"
 #include "src/cuda/decode/params.h"
 #include "src/cuda/runtime/gpu.h"
+#include "src/cuda/runtime/kernel.h"
 
 namespace kvfold::cuda {
 
 struct DecodePlan {
   int variant;
-  int blocks;
-  int warps;
-  int shared_bytes;
+  LaunchShape launch;
   DecodeParams params;
 
   std::string Name() const;

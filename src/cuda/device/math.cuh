@@ -77,8 +77,9 @@ KVFOLD_DEVICE uint32_t PackPair(float low, float high) {
   return BitCast<uint32_t>(__floats2bfloat162_rn(low, high));
 }
 
-// What rounding to the bf16 pair `rounded` left over, as a second pair.
-KVFOLD_DEVICE uint32_t Bf16Remainder(float low, float high, uint32_t rounded) {
+// What rounding to a bf16 pair leaves over, as a second pair.
+KVFOLD_DEVICE uint32_t Bf16Remainder(float low, float high) {
+  const uint32_t rounded = PackPair<Operand::kBf16>(low, high);
   return PackPair<Operand::kBf16>(low - __uint_as_float(rounded << 16),
                                   high - __uint_as_float(rounded & 0xFFFF0000U));
 }

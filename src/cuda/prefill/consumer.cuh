@@ -4,9 +4,9 @@
 
 #include <cmath>
 #include <cstdint>
-#include <type_traits>
 
 #include "src/cuda/device/health.cuh"
+#include "src/cuda/prefill/expand.cuh"
 #include "src/cuda/prefill/products.cuh"
 #include "src/cuda/prefill/schedule.cuh"
 #include "src/cuda/prefill/stages.cuh"
@@ -23,7 +23,7 @@ class Consumer {
       : params_(params), call_(params.call), segment_(segment), shared_(shared), warp_(warp) {}
 
   KVFOLD_DEVICE void Run(StageRing<kShape>& stages) {
-    const bool idle = Uniform(FirstPartner() * kConsumerColumns - segment_.columns.count) >= 0;
+    const bool idle = Uniform(FirstColumn(FirstPartner()) - segment_.columns.count) >= 0;
 #pragma unroll 1
     for (int i = 0; i < 2; ++i) {
       const int first = Uniform(segment_.phases[i].first_token);
@@ -34,9 +34,8 @@ class Consumer {
 #pragma unroll 1
       for (int token = first; token < end; token += kKeys, stages.Advance()) {
         stages.AwaitFull();
-        if (!idle) [[likely]] Attend(stages.Address(), token, i, token < plain.begin || token + kKeys > plain.end);
-        __syncwarp();
-        if (Lane() == 0) stages.Empty().Arrive();
+        if (!idle) [[likely]] Attend(stages, token, i, token < plain.begin || token + kKeys > plain.end);
+        stages.Release();
       }
       if (i == 0 && !idle) LeaveValueCodec();
     }
@@ -44,11 +43,11 @@ class Consumer {
   }
 
  private:
+  using Stages = StageRing<kShape>;
   using Product = Products<kShape>;
   using Scores = typename Product::Scores;
   static constexpr int kDim = kShape.dim;
   static constexpr int kKeys = kShape.StageKeys();
-  static constexpr int kSpans = (kDim + kSpanDim - 1) / kSpanDim;
   // Beyond this a fused multiply-add would tell a logit from its own rounded value.
   static constexpr float kLargestPlainLogit = 0x1p20F;
   // The largest weight is set to 2^kPeak, and may grow to 2^kCeiling before it is set again.
@@ -60,7 +59,12 @@ class Consumer {
   KVFOLD_DEVICE uint32_t QueriesOf(int warp) const {
     return shared_ + params_.queries_offset + RowOffset<kDim>(warp * kConsumerColumns);
   }
-  KVFOLD_DEVICE int Column(int row) const { return warp_ * kConsumerColumns + 8 * row + LaneRow(); }
+  // Blocks take warpgroups' worth of columns in turn, which keeps both busy on a short item.
+  static KVFOLD_DEVICE int FirstColumn(int warp) {
+    const int group = warp / kWarpgroupWarps * kShape.Blocks() + RankOf<kShape>();
+    return (group * kWarpgroupWarps + warp % kWarpgroupWarps) * kConsumerColumns;
+  }
+  KVFOLD_DEVICE int Column(int row) const { return FirstColumn(warp_) + 8 * row + LaneRow(); }
 
   KVFOLD_DEVICE void SyncPartners() const {
     if constexpr (kShape.warpgroups) {
@@ -74,37 +78,30 @@ class Consumer {
   KVFOLD_DEVICE KeyRange PlainKeys(KeyRange keys) const {
     if (call_.softcap > 0 || call_.alibi != nullptr) return {};
     const auto position = [&](int column) {
-      return segment_.sequence.Position(OwnerOf(params_, segment_.columns, warp_ * kConsumerColumns + column).query);
+      return segment_.sequence.Position(OwnerOf(params_, segment_.columns, FirstColumn(warp_) + column).query);
     };
     const KeyRange common = call_.VisibleKeys(position(kConsumerColumns - 1), position(0), keys.end);
     return {Uniform(max(common.begin, keys.begin)), Uniform(common.end)};
   }
 
   KVFOLD_DEVICE void WriteQueries(bool in_tail) {
-    constexpr int kAhead = 4 / kSpans;
+    using OneQuery = Query<kDim>;
     const float key_scale = in_tail ? 1.0F : call_.cache.key.Scale(segment_.columns.kv_head);
     SyncPartners();
 #pragma unroll 1
-    for (int first = 0; first < kConsumerColumns; first += kAhead) {
-      RawQuery<kSpans> raw[kAhead];
+    for (int first = 0; first < kConsumerColumns; first += OneQuery::kPerWarp) {
+      OneQuery query;
+      query.Prepare(call_, OneQuery::Load(params_, segment_.columns, FirstColumn(warp_) + first),
+                    in_tail ? nullptr : &call_.cache.key.layout, key_scale, Operand::kF16);
+      const float factor = __shfl_sync(kAllLanes, query.factor, LaneRow() * OneQuery::kQueryLanes);
+      const int group = LaneRow() & -OneQuery::kPerWarp;
+      if (first == group) factors_[0] = factor;
+      if (first == group + 8) factors_[1] = factor;
+      const uint32_t row = QueriesOf(warp_) + RowOffset<kDim>(first + OneQuery::Column());
 #pragma unroll
-      for (int i = 0; i < kAhead; ++i) {
-        const ColumnOwner owner = OwnerOf(params_, segment_.columns, warp_ * kConsumerColumns + first + i);
-        raw[i] = LoadQuery<kSpans>(call_, owner.token, owner.query_head);
-      }
-#pragma unroll
-      for (int i = 0; i < kAhead; ++i) {
-        const Query<kSpans> query = PrepareQuery(call_, raw[i], in_tail ? nullptr : &call_.cache.key.layout, key_scale, Operand::kF16);
-        if (first + i == LaneRow()) factors_[0] = query.factor;
-        if (first + i == LaneRow() + 8) factors_[1] = query.factor;
-#pragma unroll
-        for (int span = 0; span < kSpans; ++span) {
-          const int dim = DimInSpan(span, 0);
-          const float(&x)[4] = query.x[span];
-          if (dim >= kDim) break;
-          Shared<uint2>(QueriesOf(warp_) + RowOffset<kDim>(first + i) + dim / 8 * kOctetStride + dim % 8 * 2) = {
-              PackPair(x[0], x[1]), PackPair(x[2], x[3])};
-        }
+      for (int i = 0; i < kPartDim / 8; ++i) {
+        Shared<uint4>(row + (OneQuery::FirstDim() / 8 + i) * kOctetStride) =
+            query.Octet(i, [](float a, float b) { return PackPair(a, b); });
       }
     }
     FenceAsync();
@@ -120,15 +117,15 @@ class Consumer {
 
   // Of a key (side 0) or a value, counted from this lane's first. Volatile, as the rare code that asks
   // has no registers to keep it in.
-  static KVFOLD_DEVICE float RangeFactorOf(uint32_t stage, int side, int key) {
-    return Shared<volatile float>(stage + kShape.FactorsOffset() + 4 * (side * kKeys + key + 2 * LaneInRow()));
+  static KVFOLD_DEVICE float RangeFactorOf(const Stages& stage, int side, int key) {
+    return Shared<volatile float>(stage.Factors(side) + 4 * (key + 2 * LaneInRow()));
   }
 
-  KVFOLD_DEVICE void Attend(uint32_t stage, int token, int phase, bool special) {
-    using Flags = std::conditional_t<kKeys == 64, uint32_t, uint16_t>;
-    const bool scaled = Shared<Flags>(stage + kShape.FlagsOffset()) != 0;
+  KVFOLD_DEVICE void Attend(const Stages& stage, int token, int phase, bool special) {
+    const float4 some = Shared<float4>(stage.Factors(0) + 16 * (Lane() % (kKeys / 2)));
     Scores scores;
-    Product::Score(QueriesOf(FirstPartner()), stage, scores);
+    Product::Score(QueriesOf(FirstPartner()), stage.Matrix(0), scores);
+    const bool scaled = __any_sync(kAllLanes, some.x != 1 || some.y != 1 || some.z != 1 || some.w != 1) != 0;
 
     float factors[2] = {factors_[0], factors_[1]};
     float peaks[2] = {Peak(scores, 0) * factors[0], Peak(scores, 1) * factors[1]};
@@ -162,12 +159,12 @@ class Consumer {
     } else {
       weigh([](int) { return 1.0F; });
     }
-    Product::AddValues(weights, stage + kShape.MatrixBytes(), sums_);
+    Product::AddValues(weights, stage.Matrix(1), sums_);
   }
 
   // A value's range factor goes into its weight, as a term of its logit.
   // oracle[attend-score-order]
-  KVFOLD_DEVICE void MakeLogits(uint32_t stage, int token, KeyRange keys, bool scaled, Scores& scores) const {
+  KVFOLD_DEVICE void MakeLogits(const Stages& stage, int token, KeyRange keys, bool scaled, Scores& scores) const {
     const int first_key = token + 2 * LaneInRow();
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
@@ -218,8 +215,15 @@ class Consumer {
       }
     }
     if (factor == 1) return;
+    // The references must go on following the largest weight times value, as the tail may come next.
+    const float power = RangeFactor(factor);
 #pragma unroll
-    for (int i = 0; i < kDim / 2; ++i) sums_[i / 4][i % 4] = Saturate(sums_[i / 4][i % 4] * factor, kF32Max);
+    for (int row = 0; row < 2; ++row) {
+      references_[row] += Log2(power);
+      weights_[row] *= Inverse(power);
+    }
+#pragma unroll
+    for (int i = 0; i < kDim / 2; ++i) sums_[i / 4][i % 4] *= factor * Inverse(power);
   }
 
   // One block of eight rows goes through the place of the warp's queries, where a row can have the whole warp.
@@ -251,26 +255,32 @@ class Consumer {
     const uint32_t scale_faults = ScaleFaults(call_.cache, segment_.columns.kv_head);
     if (Lane() == 0) ReportFaults(params_.health, scale_faults);
     const bool poisoned = (scale_faults | segment_.sequence.faults) != 0;
-#pragma unroll
+#pragma unroll 1
     for (int row = 0; row < 2; ++row) {
-      const float weights = Sum(poisoned ? NAN : weights_[row], 1, 4);
-      if (Column(row) >= segment_.columns.count) continue;
-      const auto write_all = [&](float factor, auto write_pair) {
+      const float weights = Sum(poisoned ? NAN : weights_[0], 1, 4);
+      if (Column(row) < segment_.columns.count) WriteFirstRow(Column(row), weights);
+      // The second row moves up, as registers cannot be indexed.
+      references_[0] = references_[1];
+      weights_[0] = weights_[1];
 #pragma unroll
-        for (int i = 0; i < kDim / 8; ++i) {
-          write_pair(8 * i + 2 * LaneInRow(), sums_[i][2 * row] * factor, sums_[i][2 * row + 1] * factor);
-        }
-      };
-      if (segment_.opens_item && segment_.closes_item) {
-        const ColumnOwner owner = OwnerOf(params_, segment_.columns, Column(row));
-        const float factor = Normalize(call_, owner, references_[row], weights, LaneInRow() == 0);
-        WriteRow(call_, owner, [&](auto write_pair) { write_all(factor, write_pair); });
-      } else {
-        float* partial = params_.PartialOf(0, static_cast<int>(blockIdx.x), segment_.opens_item) + PartialFloats(Column(row), kDim);
-        const auto write_pair = [&](int dim, float a, float b) { *reinterpret_cast<float2*>(partial + dim) = {a, b}; };
-        write_all(1, write_pair);
-        if (LaneInRow() == 0) write_pair(kDim, references_[row], weights);
-      }
+      for (int i = 0; i < kDim / 4; ++i) sums_[i / 2][i % 2] = sums_[i / 2][2 + i % 2];
+    }
+  }
+
+  KVFOLD_DEVICE void WriteFirstRow(int column, float weights) const {
+    const auto write_all = [&](float factor, auto write_pair) {
+#pragma unroll
+      for (int i = 0; i < kDim / 8; ++i) write_pair(8 * i + 2 * LaneInRow(), sums_[i][0] * factor, sums_[i][1] * factor);
+    };
+    if (segment_.opens_item && segment_.closes_item) {
+      const ColumnOwner owner = OwnerOf(params_, segment_.columns, column);
+      const float factor = Normalize(call_, owner, references_[0], weights, LaneInRow() == 0);
+      WriteRow(call_, owner, [&](auto write_pair) { write_all(factor, write_pair); });
+    } else {
+      float* partial = params_.PartialOf(0, RangeOf<kShape>(), segment_.opens_item) + PartialFloats(column, kDim);
+      const auto write_pair = [&](int dim, float a, float b) { *reinterpret_cast<float2*>(partial + dim) = {a, b}; };
+      write_all(1, write_pair);
+      if (LaneInRow() == 0) write_pair(kDim, references_[0], weights);
     }
   }
 

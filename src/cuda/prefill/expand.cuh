@@ -17,12 +17,12 @@ namespace kvfold::cuda {
 
 KVFOLD_DEVICE int Quarter() { return Lane() / 8; }
 
-// Brings a peak that is out of range near 2^12. The factor stays above 2^-80, so that sums of its
-// inverse stay finite.
+// Brings a peak just into the range where f16 is precise. The factor stays above 2^-80, so that sums of
+// its inverse stay finite.
 KVFOLD_DEVICE float RangeFactor(float peak) {
-  const bool fits = peak == 0 || (peak >= 0x1p-10F && peak < 0x1p15F);
-  const uint32_t exponent = min(max(__float_as_uint(peak) >> 23, 127U - 68), 254U);
-  return fits ? 1.0F : __uint_as_float((exponent - 12) << 23);
+  const int exponent = static_cast<int>(__float_as_uint(peak) >> 23) - 127;
+  const int excess = max(exponent - min(max(exponent, -10), 14), -80);
+  return peak == 0 ? 1.0F : __int_as_float((127 + excess) << 23);
 }
 
 // A lane's elements: a quarter of each chunk.
@@ -58,7 +58,7 @@ struct Quarters {
 
   // Tensor cores are busy with the consumers, so this is summed in f16, in short chains.
   KVFOLD_DEVICE float SumOfSquares() {
-    constexpr int kChains = kChunks * kPairs / 8;
+    constexpr int kChains = kChunks * kPairs / 4;
     __half2 chains[kChains] = {};
     Map([&](uint32_t pair, int, int i) {
       chains[i % kChains] = __hfma2(BitCast<__half2>(pair), BitCast<__half2>(pair), chains[i % kChains]);
@@ -107,8 +107,12 @@ KVFOLD_DEVICE float ApplyScales(const Source& source, Place vector, Quarters<kDi
   const float factor = RangeFactor(peak);
   const __half2 offset = __float2half2_rn(bias * Inverse(factor));
   x.Map([&](uint32_t pair, int chunk, int) {
-    const __half2 gain = __float2half2_rn(gains[kScaledByChunk ? chunk : 0] * Inverse(factor));
-    return BitCast<uint32_t>(__hfma2(BitCast<__half2>(pair), gain, offset));
+    const float gain = gains[kScaledByChunk ? chunk : 0] * Inverse(factor);
+    const __half2 rounded = __float2half2_rn(gain);
+    const auto levels = BitCast<__half2>(pair);
+    // Other gains are f16 already. Rounding this one would scale a whole logit.
+    const __half2 rest = kFamily == Family::kMse ? __hmul2(levels, __float2half2_rn(gain - __low2float(rounded))) : offset;
+    return BitCast<uint32_t>(__hfma2(levels, rounded, rest));
   });
   return factor;
 }
@@ -136,30 +140,51 @@ KVFOLD_DEVICE void ExpandPacked(const Source& source, const Place (&vectors)[kCo
   for (int i = 0; i < kCount; ++i) x[i].Write(rows[i]);
 }
 
-// A vector of the exact tail, if it is of 16-bit elements in whole aligned octets.
-template <int kDim>
-KVFOLD_DEVICE float ExpandAligned(const std::byte* vector, DType dtype, int head_dim, uint32_t row) {
-  Quarters<kDim, 32> x;
-#pragma unroll
-  for (int chunk = 0; chunk < kDim / 32; ++chunk) {
-    const int octet = 4 * chunk + Quarter();
-    const uint4 pairs = 8 * octet < head_dim ? reinterpret_cast<const uint4*>(vector)[octet] : uint4{};
-    memcpy(x.pairs[chunk], &pairs, sizeof(pairs));
+// Calls expand(vectors, rows, factors) on both vectors at once, or if registers are short on one at a time.
+template <bool kAtOnce, typename Vector, typename Expand>
+KVFOLD_DEVICE void ExpandBoth(const Vector (&vectors)[2], const uint32_t (&rows)[2], float (&factors)[2], Expand expand) {
+  if constexpr (kAtOnce) {
+    expand(vectors, rows, factors);
+  } else {
+#pragma unroll 1
+    for (int i = 0; i < 2; ++i) {
+      const Vector vector[1] = {i == 0 ? vectors[0] : vectors[1]};
+      const uint32_t row[1] = {i == 0 ? rows[0] : rows[1]};
+      float factor[1];
+      expand(vector, row, factor);
+      factors[0] = factors[1];
+      factors[1] = factor[0];
+    }
   }
-  const float factor = dtype == DType::kBf16 ? x.FromBf16() : 1.0F;
-  x.Write(row);
-  return factor;
+}
+
+// Vectors of the exact tail, if they are of 16-bit elements in whole aligned octets.
+template <int kDim, int kCount>
+KVFOLD_DEVICE void ExpandAligned(DType dtype, int head_dim, const std::byte* const (&vectors)[kCount],
+                                 const uint32_t (&rows)[kCount], float (&factors)[kCount]) {
+  Quarters<kDim, 32> x[kCount];
+#pragma unroll
+  for (int i = 0; i < kCount * kDim / 32; ++i) {
+    const int octet = i / kCount * 4 + Quarter();
+    const uint4 pairs = 8 * octet < head_dim ? reinterpret_cast<const uint4*>(vectors[i % kCount])[octet] : uint4{};
+    memcpy(x[i % kCount].pairs[i / kCount], &pairs, sizeof(pairs));
+  }
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) {
+    factors[i] = dtype == DType::kBf16 ? x[i].FromBf16() : 1.0F;
+    x[i].Write(rows[i]);
+  }
 }
 
 // Any vector of the exact tail.
 template <int kDim>
 KVFOLD_DEVICE float ExpandAny(const std::byte* vector, DType dtype, int head_dim, uint32_t row) {
   float peak = 0;
-#pragma unroll 2
+#pragma unroll 1
   for (int dim = Quarter(); dim < head_dim; dim += 4) peak = fmaxf(peak, fabsf(ReadFloat(vector, dtype, dim)));
   const float factor = RangeFactor(Max(peak, 8, kLanes));
   const auto element = [&](int dim) { return dim < head_dim ? ReadFloat(vector, dtype, dim) * Inverse(factor) : 0; };
-#pragma unroll 2
+#pragma unroll 1
   for (int octet = 0; octet < kDim / 8; ++octet) {
     const int dim = 8 * octet + 2 * Quarter();
     Shared<uint32_t>(row + octet * kOctetStride + 4 * Quarter()) = PackPair(element(dim), element(dim + 1));

@@ -1,5 +1,6 @@
-// What the prefill kernel is told. A block takes one range. Its producer warps decode tiles into
-// stages of f16 keys and values, and its consumer warps attend to those, 16 columns each.
+// What the prefill kernel is told. Producer warps decode tiles into stages of f16 keys and values, and
+// consumer warps attend to those, 16 columns each. With wgmma the producers of one block could not keep
+// up, so two blocks take a range together: one decodes the keys and the other the values, for both.
 #ifndef SRC_CUDA_PREFILL_PARAMS_H_
 #define SRC_CUDA_PREFILL_PARAMS_H_
 
@@ -15,24 +16,24 @@ inline constexpr int kWarpgroupWarps = 4;
 inline constexpr int kProducerWarps = kWarpgroupWarps;
 inline constexpr int kConsumerColumns = 16;
 inline constexpr int kMaxPrefillStages = 4;
+inline constexpr int kMaxPackedStages = 2;
 
 struct PrefillShape {
   int dim;          // The largest head size.
   bool warpgroups;  // wgmma, which only sm_90a has, or else mma.sync.
 
+  constexpr int Blocks() const { return warpgroups ? 2 : 1; }
   constexpr int StageKeys() const { return warpgroups && dim <= 128 ? 64 : 32; }
   constexpr int MaxConsumerWarps() const { return dim > 128 ? (warpgroups ? 8 : 4) : (warpgroups ? 12 : 8); }
 
-  // A stage holds f16 keys, f16 values, a factor for each, and a flag for each tile.
+  // A stage holds f16 keys, f16 values, and an f32 range factor for each.
   constexpr int MatrixBytes() const { return StageKeys() * dim * 2; }
-  constexpr int FactorsOffset() const { return 2 * MatrixBytes(); }
-  constexpr int FlagsOffset() const { return FactorsOffset() + 2 * StageKeys() * 4; }
-  constexpr int StageBytes() const { return FlagsOffset() + 128; }
+  constexpr int StageBytes() const { return 2 * (MatrixBytes() + StageKeys() * 4); }
 };
 
 // How a wgmma block shares out its registers, per thread.
-inline constexpr int kProducerRegisters = 104;
-constexpr int ConsumerRegisters(int dim) { return dim > 128 ? 200 : 136; }
+constexpr int ProducerRegisters(int dim) { return dim > 128 ? 104 : 80; }
+constexpr int ConsumerRegisters(int dim) { return dim > 128 ? 200 : 144; }
 
 inline constexpr auto kPrefillShapes = std::to_array<PrefillShape>(
     {{64, true}, {128, true}, {256, true}, {64, false}, {128, false}, {256, false}});
@@ -41,7 +42,7 @@ inline constexpr auto kPrefillShapes = std::to_array<PrefillShape>(
 inline constexpr int kPrefillControlBytes = 640;
 
 struct PrefillParams : AttendParams {
-  int consumer_warps;
+  int consumer_warps;  // In each block.
   int stages;
   int packed_stages;  // In each producer's ring.
   bool tail_aligned;  // Whether the tail is of 16-bit rows that fill whole 16-byte pieces.

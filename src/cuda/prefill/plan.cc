@@ -1,9 +1,10 @@
 #include "src/cuda/prefill/plan.h"
 
 #include <algorithm>
-#include <cstdlib>
+#include <array>
 #include <optional>
 #include <string>
+#include <utility>
 
 #include "absl/strings/str_format.h"
 
@@ -12,12 +13,15 @@ namespace {
 
 // Up to here the decode kernel, which reads the keys again for every 16 columns, is the faster.
 constexpr int kMaxDecodeColumns = 32;
-constexpr int kPackedStages = 2;
+
+// Decoded and packed stages, the best first.
+constexpr auto kDepths = std::to_array<std::pair<int, int>>(
+    {{kMaxPrefillStages, kMaxPackedStages}, {3, kMaxPackedStages}, {2, kMaxPackedStages}, {2, 1}});
 
 int LayOutSharedMemory(PrefillParams& params, const PrefillShape& shape) {
   params.stages_offset = params.tiles.table_bytes;
   params.queries_offset = params.stages_offset + params.stages * shape.StageBytes();
-  params.rings_offset = params.queries_offset + params.columns * shape.dim * 2;
+  params.rings_offset = params.queries_offset + params.consumer_warps * kConsumerColumns * shape.dim * 2;
   params.control_offset = params.rings_offset + kProducerWarps * params.packed_stages * params.tiles.stage_bytes;
   return params.control_offset + kPrefillControlBytes;
 }
@@ -28,14 +32,14 @@ bool FillBlock(PrefillPlan& plan, const Gpu& gpu) {
   const PrefillShape& shape = kPrefillShapes[plan.shape];
   for (int warps = shape.MaxConsumerWarps(); warps > 0; warps -= kWarpgroupWarps) {
     params.consumer_warps = warps;
-    params.columns = warps * kConsumerColumns;
+    params.columns = shape.Blocks() * warps * kConsumerColumns;
     // A wgmma block always has all its warps, as they trade registers.
-    plan.warps = kProducerWarps + (shape.warpgroups ? shape.MaxConsumerWarps() : warps);
-    for (params.packed_stages = kPackedStages; params.packed_stages > 0; --params.packed_stages) {
-      for (params.stages = kMaxPrefillStages; params.stages >= 2; --params.stages) {
-        plan.shared_bytes = LayOutSharedMemory(params, shape);
-        if (plan.shared_bytes <= gpu.shared_bytes) return true;
-      }
+    plan.launch.warps = kProducerWarps + (shape.warpgroups ? shape.MaxConsumerWarps() : warps);
+    for (const auto& [stages, packed_stages] : kDepths) {
+      params.stages = stages;
+      params.packed_stages = packed_stages;
+      plan.launch.shared_bytes = LayOutSharedMemory(params, shape);
+      if (plan.launch.shared_bytes <= gpu.shared_bytes) return true;
     }
   }
   return false;
@@ -54,10 +58,16 @@ std::optional<PrefillPlan> PlanPrefill(const AttendCall& call, const Gpu& gpu) {
 
   PrefillPlan plan = {};
   plan.shape = static_cast<int>(shape - kPrefillShapes.begin());
-  plan.blocks = gpu.multiprocessors;
+  plan.launch.blocks = gpu.multiprocessors / shape->Blocks() * shape->Blocks();
+  plan.launch.cluster_blocks = shape->Blocks();
   PrefillParams& params = plan.params;
   params.call = call;
   params.tiles = PlanTiles(call.cache, shape->dim, /*crew=*/1, Reuse::kAgain, gpu);
+  if (shape->Blocks() > 1) {  // Each block has only its own side's table.
+    TileLayout& tiles = params.tiles;
+    tiles.table_bytes = std::max(tiles.value.table_offset, tiles.table_bytes - tiles.value.table_offset);
+    tiles.value.table_offset = 0;
+  }
   params.dim = shape->dim;
   params.group_size = call.GroupSize();
   params.by_group_size = Divider(params.group_size);
@@ -65,11 +75,11 @@ std::optional<PrefillPlan> PlanPrefill(const AttendCall& call, const Gpu& gpu) {
   params.includes_tail = true;
   params.streams = 1;
   params.by_streams = Divider(1);
-  params.ranges = plan.blocks;
+  params.ranges = plan.launch.blocks / shape->Blocks();
   params.tail_aligned = call.tail_keys.dtype != DType::kF32 && call.cache.head_dim % 8 == 0 &&
                         call.tail_keys.IsAlignedTo(16) && call.tail_values.IsAlignedTo(16);
   if (!FillBlock(plan, gpu)) return std::nullopt;
-  plan.shared_bytes = std::max(plan.shared_bytes, gpu.ExclusiveSharedBytes());
+  plan.launch.shared_bytes = std::max(plan.launch.shared_bytes, gpu.ExclusiveSharedBytes());
   return plan;
 }
 

@@ -8,14 +8,13 @@
 #include "src/core/calls.h"
 #include "src/cuda/prefill/params.h"
 #include "src/cuda/runtime/gpu.h"
+#include "src/cuda/runtime/kernel.h"
 
 namespace kvfold::cuda {
 
 struct PrefillPlan {
   int shape;
-  int blocks;
-  int warps;
-  int shared_bytes;
+  LaunchShape launch;
   PrefillParams params;
 
   std::string Name() const;

@@ -23,25 +23,31 @@ class Block {
   KVFOLD_DEVICE Block(const PrefillParams& params, uint32_t shared) : params_(params), shared_(shared) {}
 
   KVFOLD_DEVICE void Run() const {
-    FillPairTables(shared_, params_.call.cache, params_.tiles.value.table_offset);
+    const Cache& cache = params_.call.cache;
+    if constexpr (kShape.Blocks() > 1) {
+      FillPairTable(shared_, (RankOf<kShape>() == 0 ? cache.key : cache.value).layout);
+    } else {
+      FillPairTables(shared_, cache, params_.tiles.value.table_offset);
+    }
     if (threadIdx.x == 0) StageRing<kShape>(params_, shared_).InitBarriers();
     AwaitPreviousKernel();
     const int warp = Warp();
     if (warp == 0) {
-      const Schedule schedule(params_, static_cast<int>(blockIdx.x));
+      const Schedule schedule(params_, RangeOf<kShape>());
       if (Lane() == 0) {
         Notes().schedule = schedule;
-        params_.split_items[blockIdx.x] = {};
+        if (SplitItem* record = Record()) *record = {};
       }
     }
-    __syncthreads();
+    SyncBlocks();
     if (warp < kProducerWarps) {
-      if constexpr (kShape.warpgroups) ReleaseRegistersDownTo<kProducerRegisters>();
+      if constexpr (kShape.warpgroups) ReleaseRegistersDownTo<ProducerRegisters(kShape.dim)>();
       Produce(warp);
     } else {
       if constexpr (kShape.warpgroups) ClaimRegistersUpTo<ConsumerRegisters(kShape.dim)>();
       if (warp - kProducerWarps < params_.consumer_warps) Consume(warp - kProducerWarps);
     }
+    SyncBlocks();  // Neither may leave while the other can still reach into it.
   }
 
  private:
@@ -59,6 +65,19 @@ class Block {
 
   KVFOLD_DEVICE Control& Notes() const { return Shared<Control>(shared_ + params_.control_offset); }
 
+  static KVFOLD_DEVICE void SyncBlocks() {
+    if constexpr (kShape.Blocks() > 1) {
+      SyncCluster();
+    } else {
+      __syncthreads();
+    }
+  }
+
+  // Null but for the one thread of a range that writes it.
+  KVFOLD_DEVICE SplitItem* Record() const {
+    return threadIdx.x == 0 && RankOf<kShape>() == 0 ? params_.split_items + RangeOf<kShape>() : nullptr;
+  }
+
   // Null when the block's range is done.
   KVFOLD_DEVICE const PrefillSegment* AwaitSegment(int turn) const {
     SyncWarps(kSegmentBarrier, kProducerWarps + params_.consumer_warps);
@@ -71,7 +90,7 @@ class Block {
     for (int turn = 0;; turn ^= 1) {
       if (warp == 0) {
         Schedule schedule = Notes().schedule;
-        const PrefillSegment next = schedule.Next(params_, params_.split_items + blockIdx.x);
+        const PrefillSegment next = schedule.Next(params_, Record());
         __syncwarp();
         if (Lane() == 0) {
           Notes().schedule = schedule;

@@ -17,7 +17,7 @@ namespace kvfold::cuda {
 template <PrefillShape kShape>
 class Producer {
  public:
-  static constexpr int kBarrierBytes = kProducerWarps * 2 * 2 * Barrier::kBytes;
+  static constexpr int kBarrierBytes = kProducerWarps * kMaxPackedStages * 2 * Barrier::kBytes;
 
   KVFOLD_DEVICE Producer(const PrefillParams& params, uint32_t shared, uint32_t barriers, int warp)
       : params_(params),
@@ -32,7 +32,7 @@ class Producer {
 
   KVFOLD_DEVICE void FromCache(const PrefillSegment& segment) {
     const AttendCall& call = params_.call;
-    const Phase& phase = segment.phases[0];
+    const Phase phase = segment.phases[0].MadeUniform();
     const TileWalk walk = {.pages = call.page_table + segment.columns.sequence * call.page_table_stride,
                            .first_head = segment.columns.kv_head,
                            .keys = phase.keys,
@@ -40,106 +40,84 @@ class Producer {
                            .step = kProducerWarps * kTileTokens,
                            .end = min(phase.end_token, phase.keys.end)};
     packed_.Start(walk);
-    ForEachTile(phase, [&](int token, Tile& tile) {
+    const auto expand = [&](int token, int side, const uint32_t(&rows)[2], float(&factors)[2]) {
       const uint32_t stage = packed_.Acquire();
-      // Keys and values share this code, which halves it.
-#pragma unroll 1
-      for (int first = 0; first < 4; first += kTogether) {
-        const int side = first / 2;
-        const SideReader<Sides::kBoth, kAnyCodec, kDim> reader(
-            (side == 0 ? call.cache.key : call.cache.value).layout, side == 0 ? params_.tiles.key : params_.tiles.value, shared_);
-        Place vectors[kTogether];
-        uint32_t rows[kTogether];
-        float factors[kTogether];
-#pragma unroll
-        for (int i = 0; i < kTogether; ++i) {
-          const int half = (first + i) % 2;
-          vectors[i] = {0, stage + packed_.Offset(side, Key(walk.keys, token, half) - token)};
-          rows[i] = tile.Row(side, half);
-        }
-        reader.With([&](auto codec) { ExpandPacked<decltype(codec), kDim>(reader.source(), vectors, rows, factors); });
-#pragma unroll
-        for (int i = 0; i < kTogether; ++i) tile.Set(first + i, factors[i]);
-      }
-      if (packed_.MetBadPage()) [[unlikely]] {
-        ReportFaults(params_.health, Health::kBadPage);
-        tile.poisoned = true;
-      }
-      packed_.Release(walk, token);
-    });
+      const SideReader<Sides::kBoth, kAnyCodec, kDim> reader((side == 0 ? call.cache.key : call.cache.value).layout,
+          side == 0 ? params_.tiles.key : params_.tiles.value, shared_);
+      const Place vectors[2] = {{0, stage + packed_.Offset(side, Key(phase.keys, token, 0) - token)},
+                                {0, stage + packed_.Offset(side, Key(phase.keys, token, 1) - token)}};
+      reader.With([&](auto codec) {
+        using Codec = decltype(codec);
+        ExpandBoth<kDim <= 128 && Codec::kFamily != Family::kBlockInt>(vectors, rows, factors, [&](auto&... some) {
+          ExpandPacked<Codec, kDim>(reader.source(), some...);
+        });
+      });
+      // A NaN factor makes every column NaN.
+      if (__any_sync(kAllLanes, packed_.MetBadPage())) factors[0] = NAN;
+    };
+    ForEachTile(phase, expand, [&](int token) { packed_.Release(walk, token); });
+    if (packed_.MetBadPage()) ReportFaults(params_.health, Health::kBadPage);
   }
 
   KVFOLD_DEVICE void FromTail(const PrefillSegment& segment) {
     const AttendCall& call = params_.call;
-    ForEachTile(segment.phases[1], [&](int token, Tile& tile) {
-#pragma unroll 1
-      for (int i = 0; i < 4; ++i) {
-        const ConstRows& rows = i < 2 ? call.tail_keys : call.tail_values;
-        const std::byte* vector = rows.Row(segment.sequence.TailRow(Key(segment.phases[1].keys, token, i % 2)), segment.columns.kv_head);
-        const uint32_t row = tile.Row(i / 2, i % 2);
-        tile.Set(i, params_.tail_aligned ? ExpandAligned<kDim>(vector, rows.dtype, call.cache.head_dim, row)
-                                                    : ExpandAny<kDim>(vector, rows.dtype, call.cache.head_dim, row));
+    const Phase phase = segment.phases[1].MadeUniform();
+    const auto expand = [&](int token, int side, const uint32_t(&rows)[2], float(&factors)[2]) {
+      const ConstRows& tail = side == 0 ? call.tail_keys : call.tail_values;
+      const auto vector = [&](int half) {
+        return tail.Row(segment.sequence.TailRow(Key(phase.keys, token, half)), segment.columns.kv_head);
+      };
+      const std::byte* const vectors[2] = {vector(0), vector(1)};
+      if (params_.tail_aligned) {
+        ExpandBoth<kDim <= 128>(vectors, rows, factors, [&](auto&... some) { ExpandAligned<kDim>(tail.dtype, call.cache.head_dim, some...); });
+      } else {
+        ExpandBoth<false>(vectors, rows, factors, [&](auto& vector, auto& row, auto& factor) {
+          factor[0] = ExpandAny<kDim>(vector[0], tail.dtype, call.cache.head_dim, row[0]);
+        });
       }
-    });
+    };
+    ForEachTile(phase, expand, [](int) {});
   }
 
  private:
   static constexpr int kDim = kShape.dim;
   static constexpr int kTiles = StageRing<kShape>::kTiles;
-
-  static constexpr int kTogether = kDim > 128 ? 1 : 2;  // As many vectors as registers hold.
   static_assert(kTiles == kProducerWarps || 2 * kTiles == kProducerWarps);
 
-  // A tile of a stage while it is written. This lane works on rows r and r + 8 of each side.
-  struct Tile {
-    uint32_t stage;
-    int index;
-    bool poisoned = false;
-    float factor = 1;  // Of the row that this lane's quarter stands for.
-
-    KVFOLD_DEVICE int Token(int half) const { return index * kTileTokens + 8 * half + Lane() % 8; }
-    KVFOLD_DEVICE uint32_t Row(int side, int half) const {
-      return stage + side * kShape.MatrixBytes() + RowOffset<kDim>(Token(half));
-    }
-    KVFOLD_DEVICE void Set(int quarter, float row_factor) {
-      if (Quarter() == quarter) factor = row_factor;
-    }
-    KVFOLD_DEVICE void Seal() {
-      if (__any_sync(kAllLanes, poisoned)) factor = NAN;
-      const int entry = Quarter() / 2 * kShape.StageKeys() + Token(Quarter() % 2);
-      Shared<float>(stage + kShape.FactorsOffset() + 4 * entry) = factor;
-      const bool scaled = __any_sync(kAllLanes, factor != 1) != 0;
-      if (Lane() == 0) Shared<uint8_t>(stage + kShape.FlagsOffset() + index) = scaled ? 1 : 0;
-    }
-  };
-
-  // Rows outside the keys may hold anything, NaN too, so their nearest neighbour stands in.
+  // A lane works on rows r and r + 8 of a tile. Rows outside the keys may hold anything, NaN too, so
+  // their nearest neighbour stands in.
   static KVFOLD_DEVICE int Key(KeyRange keys, int token, int half) {
     return min(max(token + 8 * half + Lane() % 8, keys.begin), keys.end - 1);
   }
 
   // The warps take the phase's tiles in turn. Those past its last key are zeros.
-  template <typename Fill>
-  KVFOLD_DEVICE void ForEachTile(const Phase& phase, Fill fill) {
-    const int end = phase.end_token;
-    const int last_key = phase.keys.end - 1;
+  template <typename Expand, typename Done>
+  KVFOLD_DEVICE void ForEachTile(const Phase& phase, Expand expand, Done done) {
 #pragma unroll 1
-    for (int first = phase.first_token; first < end; first += kShape.StageKeys(), stages_.Advance()) {
-      const int index = turn_;
+    for (int first = phase.first_token; first < phase.end_token; first += kShape.StageKeys(), stages_.Advance()) {
+      const int tile = turn_;
       turn_ ^= kTiles % kProducerWarps;
-      if (index >= kTiles) continue;
+      if (tile >= kTiles) continue;
+      const int token = first + tile * kTileTokens;
       stages_.AwaitEmpty();
-      Tile tile = {stages_.Address(), index};
-      if (first + index * kTileTokens <= last_key) [[likely]] {
-        fill(first + index * kTileTokens, tile);
-      } else {
 #pragma unroll 1
-        for (int i = 0; i < 4; ++i) Quarters<kDim, 32>().Write(tile.Row(i / 2, i % 2));
+      for (int i = 0; i < 2 / kShape.Blocks(); ++i) {
+        const int side = i + RankOf<kShape>();
+        const uint32_t row = stages_.Matrix(side) + RowOffset<kDim>(tile * kTileTokens + Lane() % 8);
+        const uint32_t rows[2] = {row, row + RowOffset<kDim>(8)};
+        float factors[2] = {1, 1};
+        if (token < phase.keys.end) [[likely]] {
+          expand(token, side, rows, factors);
+        } else {
+          Quarters<kDim, 32>().Write(rows[0]);
+          Quarters<kDim, 32>().Write(rows[1]);
+        }
+        if (Lane() < kTileTokens) {
+          Shared<float>(stages_.Factors(side) + 4 * (tile * kTileTokens + Lane())) = Lane() < 8 ? factors[0] : factors[1];
+        }
       }
-      tile.Seal();
-      FenceAsync();
-      __syncwarp();
-      if (Lane() == 0) stages_.Full().Arrive();
+      stages_.Publish(tile);
+      if (token < phase.keys.end) done(token);
     }
   }
 

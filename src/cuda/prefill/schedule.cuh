@@ -18,6 +18,10 @@ struct Phase {
   KeyRange keys;
   int first_token;
   int end_token;
+
+  KVFOLD_DEVICE Phase MadeUniform() const {
+    return {{Uniform(keys.begin), Uniform(keys.end)}, Uniform(first_token), Uniform(end_token)};
+  }
 };
 
 // The part of an item that lies in one range.
@@ -55,7 +59,7 @@ class PrefillSchedule {
     while (SkipFinished<int64_t>(ItemOf(params, sequence, item_ + Lane()).Cost(), position_, start_, item_)) {}
   }
 
-  // If the segment begins inside its item, `split` gets the record for the combine kernel.
+  // If the segment begins inside its item, `split`, unless null, gets the record for the combine kernel.
   KVFOLD_DEVICE PrefillSegment Next(const PrefillParams& params, SplitItem* split) {
     if (position_ >= end_) return {};
     Sequence sequence = ReadSequence(params.call, index_);
@@ -84,7 +88,7 @@ class PrefillSchedule {
       segment.phases[i] = {item.keys[i], token_at(position_), token_at(stop)};
       skipped += stages;
     }
-    if (!segment.opens_item && Lane() == 0) {
+    if (!segment.opens_item && split != nullptr) {
       const auto first_range = static_cast<int>(start_ / quota_);
       *split = {segment.columns, first_range, static_cast<int>((item_end - 1) / quota_) - first_range};
     }

@@ -5,6 +5,8 @@
 #include <cstdint>
 
 #include "src/cuda/device/async.cuh"
+#include "src/cuda/device/cluster.cuh"
+#include "src/cuda/device/warp.cuh"
 #include "src/cuda/prefill/params.h"
 
 namespace kvfold::cuda {
@@ -18,6 +20,13 @@ constexpr int RowOffset(int row) {
   return (row >> 3) * kDim * 16 + (row & 7) * 16;
 }
 
+// Of this block among those that share its range.
+template <PrefillShape kShape>
+KVFOLD_DEVICE int RankOf() { return static_cast<int>(blockIdx.x % kShape.Blocks()); }
+
+template <PrefillShape kShape>
+KVFOLD_DEVICE int RangeOf() { return static_cast<int>(blockIdx.x / kShape.Blocks()); }
+
 // One warp's view of the ring.
 template <PrefillShape kShape>
 class StageRing {
@@ -29,18 +38,45 @@ class StageRing {
 
   KVFOLD_DEVICE void InitBarriers() {
     for (int i = 0; i < params_.stages; ++i, Advance()) {
-      Full().Init(kTiles);
-      Empty().Init(params_.consumer_warps);
+      Full().Init(kShape.Blocks() * kTiles);
+      Empty().Init(kShape.Blocks() * params_.consumer_warps);
     }
   }
 
-  KVFOLD_DEVICE uint32_t Address() const { return shared_ + params_.stages_offset + stage_ * kShape.StageBytes(); }
-  KVFOLD_DEVICE Barrier Full() const { return {shared_ + params_.control_offset + 2 * stage_ * Barrier::kBytes}; }
-  KVFOLD_DEVICE Barrier Empty() const { return {Full().address + Barrier::kBytes}; }
+  // Side 0 is the keys, and side 1 the values.
+  KVFOLD_DEVICE uint32_t Matrix(int side) const { return Address() + side * kShape.MatrixBytes(); }
+  KVFOLD_DEVICE uint32_t Factors(int side) const { return Matrix(2) + side * kShape.StageKeys() * 4; }
 
   KVFOLD_DEVICE void AwaitFull() const { Full().Wait(parity_); }
   // In the first round this waits for the phase before the first, which counts as complete.
   KVFOLD_DEVICE void AwaitEmpty() const { Empty().Wait(parity_ ^ 1); }
+
+  // A producer has written its sides of a tile.
+  KVFOLD_DEVICE void Publish(int tile) const {
+    FenceAsync();
+    __syncwarp();
+    if (Lane() != 0) return;
+    Full().Arrive();
+    if constexpr (kShape.Blocks() > 1) {
+      constexpr int kTileBytes = kShape.MatrixBytes() / kTiles;
+      constexpr int kFactorBytes = kTileTokens * 4;
+      const int side = RankOf<kShape>();
+      ArriveInBlockExpecting(Full(), 1 - side, kTileBytes + kFactorBytes);
+      CopyToBlock(Matrix(side) + tile * kTileBytes, kTileBytes, Full(), 1 - side);
+      CopyToBlock(Factors(side) + tile * kFactorBytes, kFactorBytes, Full(), 1 - side);
+    }
+  }
+
+  // A consumer is done with the stage.
+  KVFOLD_DEVICE void Release() const {
+    __syncwarp();
+    if (Lane() >= kShape.Blocks()) return;
+    if constexpr (kShape.Blocks() > 1) {
+      ArriveInBlock(Empty(), Lane());
+    } else {
+      Empty().Arrive();
+    }
+  }
 
   KVFOLD_DEVICE void Advance() {
     if (++stage_ == params_.stages) {
@@ -50,6 +86,10 @@ class StageRing {
   }
 
  private:
+  KVFOLD_DEVICE uint32_t Address() const { return shared_ + params_.stages_offset + stage_ * kShape.StageBytes(); }
+  KVFOLD_DEVICE Barrier Full() const { return {shared_ + params_.control_offset + 2 * stage_ * Barrier::kBytes}; }
+  KVFOLD_DEVICE Barrier Empty() const { return {Full().address + Barrier::kBytes}; }
+
   const PrefillParams& params_;
   uint32_t shared_;
   int stage_ = 0;

@@ -7,6 +7,14 @@
 
 namespace kvfold::cuda {
 
+struct LaunchShape {
+  int blocks;
+  int warps;
+  int shared_bytes = 0;
+  int cluster_blocks = 1;
+  int block_rows = 1;  // The grid's y.
+};
+
 struct KernelEntry {
   const void* function;
   // A bit for each device on which its limit of shared memory has been raised.

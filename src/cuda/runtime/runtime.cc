@@ -12,6 +12,7 @@
 namespace kvfold::cuda {
 namespace {
 
+constexpr int kWarpThreads = 32;
 constexpr int kMaxDevices = 64;  // The bits of KernelEntry::prepared_devices.
 
 absl::StatusOr<Gpu> QueryGpu(int device) {
@@ -85,7 +86,7 @@ absl::StatusOr<Gpu> FindGpu(const Execution& execution) {
   return gpu;
 }
 
-absl::Status Launch(KernelEntry& kernel, const void* params, const Grid& grid,
+absl::Status Launch(KernelEntry& kernel, const void* params, const LaunchShape& grid,
                     const Execution& execution) {
   KVFOLD_ASSIGN_OR_RETURN(const Gpu gpu, FindGpu(execution));
   const DeviceScope scope(execution.device);
@@ -101,15 +102,18 @@ absl::Status Launch(KernelEntry& kernel, const void* params, const Grid& grid,
   }
 
   // Every kernel calls AwaitPreviousKernel, so each may be launched early.
-  cudaLaunchAttribute early_launch = {};
-  early_launch.id = cudaLaunchAttributeProgrammaticStreamSerialization;
-  early_launch.val.programmaticStreamSerializationAllowed = 1;
-  const cudaLaunchConfig_t config = {.gridDim = grid.blocks,
-                                     .blockDim = dim3(grid.threads),
+  std::array<cudaLaunchAttribute, 2> attributes = {};
+  attributes[0].id = cudaLaunchAttributeProgrammaticStreamSerialization;
+  attributes[0].val.programmaticStreamSerializationAllowed = 1;
+  attributes[1].id = cudaLaunchAttributeClusterDimension;
+  attributes[1].val.clusterDim = {static_cast<unsigned>(grid.cluster_blocks), 1, 1};
+  const unsigned sm90_attributes = grid.cluster_blocks > 1 ? 2 : 1;
+  const cudaLaunchConfig_t config = {.gridDim = dim3(grid.blocks, grid.block_rows),
+                                     .blockDim = dim3(grid.warps * kWarpThreads),
                                      .dynamicSmemBytes = static_cast<size_t>(grid.shared_bytes),
                                      .stream = static_cast<cudaStream_t>(execution.stream),
-                                     .attrs = &early_launch,
-                                     .numAttrs = gpu.HasSm90Features() ? 1U : 0U};
+                                     .attrs = attributes.data(),
+                                     .numAttrs = gpu.HasSm90Features() ? sm90_attributes : 0};
   void* argument = const_cast<void*>(params);
   return ToStatus(cudaLaunchKernelExC(&config, kernel.function, &argument),
                   "cannot launch a kernel");

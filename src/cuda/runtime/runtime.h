@@ -32,17 +32,11 @@ class DeviceScope {
 // Asks the driver once per device.
 absl::StatusOr<Gpu> FindGpu(const Execution& execution);
 
-struct Grid {
-  dim3 blocks;
-  int threads;
-  int shared_bytes = 0;
-};
-
-absl::Status Launch(KernelEntry& kernel, const void* params, const Grid& grid,
+absl::Status Launch(KernelEntry& kernel, const void* params, const LaunchShape& grid,
                     const Execution& execution);
 
 template <typename Params>
-absl::Status Launch(Kernel<Params> kernel, const Params& params, const Grid& grid,
+absl::Status Launch(Kernel<Params> kernel, const Params& params, const LaunchShape& grid,
                     const Execution& execution) {
   return Launch(*kernel.entry, &params, grid, execution);
 }

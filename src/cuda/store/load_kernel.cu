@@ -13,6 +13,19 @@ namespace {
 
 constexpr int kSpans = kMaxHeadDim / kSpanDim;
 
+KVFOLD_DEVICE void RotateOut(float (&x)[kSpans][4], const Layout& layout) {
+#pragma unroll
+  for (int span = 0; span < kSpans; ++span) Rotate(x[span], layout.family, min(layout.block_dim / 4, kLanes), Direction::kOutOfCodec);
+#pragma unroll
+  for (int step = 1; step < kSpans; step *= 2) {
+    if (layout.block_dim <= step * kSpanDim) break;
+#pragma unroll
+    for (int i = 0; i < 4 * kSpans; ++i) {
+      if ((i / 4 & step) == 0) Butterfly(x[i / 4][i % 4], x[i / 4 + step][i % 4]);
+    }
+  }
+}
+
 KVFOLD_DEVICE void Decode(const Layout& layout, const uint8_t* vector, float scale,
                           float (&x)[kSpans][4]) {
   // A lane's four elements of a span lie in one block.
@@ -34,7 +47,7 @@ KVFOLD_DEVICE void Decode(const Layout& layout, const uint8_t* vector, float sca
   }
   squares = Sum(squares, 1, kLanes);
   if (IsRotated(layout.family)) {
-    RotateSpans(x, layout, Direction::kOutOfCodec);
+    RotateOut(x, layout);
     scale = rsqrtf(static_cast<float>(layout.block_dim));
   }
 #pragma unroll

@@ -13,7 +13,8 @@
 
 namespace kvfold::cuda {
 
-inline constexpr int kStoreThreads = 128;
+inline constexpr int kStoreWarps = 4;
+inline constexpr int kStoreThreads = 32 * kStoreWarps;
 // A group of lanes encodes one slot, this many elements to a lane.
 inline constexpr int kStoreLaneDim = 16;
 

@@ -5,6 +5,7 @@
 
 #include "src/cuda/device/async.cuh"
 #include "src/cuda/device/health.cuh"
+#include "src/cuda/device/row_part.cuh"
 #include "src/cuda/store/encoder.cuh"
 #include "src/cuda/store/params.h"
 #include "src/cuda/store/slot.cuh"
@@ -15,50 +16,6 @@ namespace {
 // 16 bits an element, and a margin: CopyOut reads past the end, and groups should start in
 // different banks.
 constexpr int StagingBytes(int lanes) { return lanes * 2 * kStoreLaneDim + 32; }
-
-// A lane's share of an input row, not yet converted, so that loads can be in flight side by side.
-template <int kSize>
-class Input {
- public:
-  KVFOLD_DEVICE Input(const std::byte* row, int first, int head_dim, bool aligned) {
-    if (aligned && first + kStoreLaneDim <= head_dim) [[likely]] {
-#pragma unroll
-      for (int i = 0; i < kWords / 4; ++i) {
-        const uint4 piece = reinterpret_cast<const uint4*>(row + first * kSize)[i];
-        memcpy(words_ + 4 * i, &piece, sizeof(piece));
-      }
-      return;
-    }
-#pragma unroll
-    for (int i = 0; i < kStoreLaneDim; ++i) {
-      uint32_t bits = 0;
-      if (first + i < head_dim) {
-        bits = kSize == 4 ? reinterpret_cast<const uint32_t*>(row)[first + i]
-                          : reinterpret_cast<const uint16_t*>(row)[first + i];
-      }
-      uint32_t& word = words_[i * kSize / 4];
-      word = i * kSize % 4 == 0 ? bits : word | bits << 16;
-    }
-  }
-
-  KVFOLD_DEVICE void Convert(DType dtype, float (&x)[kStoreLaneDim]) const {
-    if (kSize == 2 && dtype == DType::kF16) {
-#pragma unroll
-      for (int i = 0; i < kStoreLaneDim; ++i) x[i] = HalfToFloat(words_[i / 2] >> i % 2 * 16);
-      return;
-    }
-#pragma unroll
-    for (int i = 0; i < kStoreLaneDim; ++i) {
-      const uint32_t word = words_[i * kSize / 4];
-      x[i] = __uint_as_float(kSize == 4 ? word : i % 2 == 0 ? word << 16 : word & 0xFFFF0000U);
-    }
-  }
-
- private:
-  static constexpr int kWords = kStoreLaneDim * kSize / 4;
-
-  uint32_t words_[kWords];
-};
 
 KVFOLD_DEVICE void CopyOut(uint8_t* destination, uint32_t staging, int bytes, int member, int lanes) {
   const int head = static_cast<int>(-reinterpret_cast<uintptr_t>(destination) % 4);
@@ -75,12 +32,13 @@ KVFOLD_DEVICE void CopyOut(uint8_t* destination, uint32_t staging, int bytes, in
   }
 }
 
-// kSize is the bytes of an input element. kDim is as for Encoder, and also promises aligned rows.
+// kSize is the most bytes of an input element. kDim is as for Encoder, and also promises aligned rows.
 // kFamilies is empty, or the key's and the value's: without the other encoders, a kernel fits the
 // instruction cache.
 template <int kSize, int kDim, Family... kFamilies>
 __global__ __launch_bounds__(kStoreThreads, kDim > 0 ? 10 : 7) void StoreKernel(const __grid_constant__ StoreParams params) {
   __shared__ uint4 staging_area[kStoreThreads / 2 * StagingBytes(2) / 16];
+  static_assert(kStoreLaneDim == kPartDim);
   const StoreCall& call = params.call;
   const Cache& cache = call.cache;
   constexpr int kUsualShift = std::countr_zero(unsigned{kDim / kStoreLaneDim});
@@ -95,21 +53,21 @@ __global__ __launch_bounds__(kStoreThreads, kDim > 0 ? 10 : 7) void StoreKernel(
   const int token = params.by_kv_heads.Divide(vector);
   const int head = vector - token * cache.kv_heads;
   const auto read = [&](const ConstRows& rows) {
-    return Input<kSize>(rows.Row(token, head), member * kStoreLaneDim, kDim > 0 ? kDim : cache.head_dim,
+    return RowPart<kSize>(rows.Row(token, head), rows.dtype, member * kStoreLaneDim, kDim > 0 ? kDim : cache.head_dim,
                         kDim > 0 || params.aligned);
   };
 
   AwaitPreviousKernel();
   const int64_t slot = call.slots[token];
-  const Input<kSize> key = read(call.keys);
-  const Input<kSize> value = read(call.values);
+  const RowPart<kSize> key = read(call.keys);
+  const RowPart<kSize> value = read(call.values);
   const uint32_t faults = SlotFaults(cache, slot, head);
   ReportFaults(params.health, faults);
   const bool writes = group == vector && slot >= 0 && faults == 0;
   const auto page = static_cast<uint32_t>(slot >> 31 <= 0 ? params.by_page_size.Divide(static_cast<int>(slot)) : slot / cache.page_size);
   const uint32_t offset = static_cast<uint32_t>(slot) - page * cache.page_size;
 
-  const auto store = [&](const Input<kSize>& input, const Side& side, Family family, const CellGrid& cells) {
+  const auto store = [&](const RowPart<kSize>& input, const Side& side, Family family, const CellGrid& cells) {
     float x[kStoreLaneDim];
     input.Convert(call.keys.dtype, x);
     __syncwarp();
