@@ -35,7 +35,6 @@ class Accumulator {
         scratch_(scratch),
         rows_(rows),
         is_minmax_(format.layout.family == Family::kMinmax),
-
         locate_codes_(format, scratch.nibbles, kTileTokens) {
     for (int strip = 0; strip < format.chunks * kStripsPerChunk; ++strip) {
       strip_offsets_[strip] = format.offset[strip / kStripsPerChunk] +

@@ -234,7 +234,6 @@ class Scorer {
   const Scratch& scratch_;
   int rows_;
   CodeLocator locate_codes_;
-
   float gain_limit_ = kF32Max;  // The least of the rows'.
   HWY_ALIGN float half_squares_[kTileTokens];
   HWY_ALIGN float gains_[kMaxChunks][kTileTokens];

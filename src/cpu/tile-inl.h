@@ -116,6 +116,8 @@ class TileWalker {
   Prefetcher PrefetcherOfNext(int ticks) const { return {lines_, line_count_, ticks}; }
 
  private:
+  static constexpr int kMemoryPageBytes = 4096;
+
   // oracle[decode-paging]: triton_turboquant_decode.py:137-152
   HWY_NOINLINE void LocateNext(int begin) {
     Tile& tile = tiles_[next_];
@@ -123,6 +125,7 @@ class TileWalker {
     tile.first_position = begin;
     tile.count = count;
     line_count_ = 0;
+    memory_page_count_ = 0;
     if (count == 0) return;
 
     const Stream& keys = source_.keys;
@@ -143,6 +146,8 @@ class TileWalker {
     std::fill_n(&tile.keys[count], kTileTokens + kSpareTokens - count, tile.keys[count - 1]);
     std::fill_n(&tile.values[count], kTileTokens + kSpareTokens - count, tile.values[count - 1]);
     std::fill_n(lines_ + line_count_, Prefetcher::kLinesPerTick, lines_[line_count_ - 1]);
+    // A prefetch waits for its address to be translated. Side by side, the page walks overlap.
+    for (int i = 0; i < memory_page_count_; ++i) hwy::Prefetch(memory_pages_[i]);
   }
 
   // Lists the cache lines of consecutive vectors.
@@ -157,12 +162,25 @@ class TileWalker {
     const int count = DivideRoundingUp(skipped + bytes, kCacheLineBytes);
     WriteAddresses(first, kCacheLineBytes, count, lines_ + line_count_);
     line_count_ += count;
+    for (int offset = 0; offset < bytes; offset += kMemoryPageBytes) NoteMemoryPage(first + offset);
+    NoteMemoryPage(first + bytes - 1);
+  }
+
+  HWY_INLINE void NoteMemoryPage(const uint8_t* address) {
+    const uintptr_t page = reinterpret_cast<uintptr_t>(address) / kMemoryPageBytes;
+    memory_pages_[memory_page_count_] = address;
+    memory_page_count_ += page == last_memory_page_ ? 0 : 1;
+    last_memory_page_ = page;
   }
 
   const Source& source_;
   int end_;
   const uint8_t** lines_;  // Of the next tile.
   int line_count_ = 0;
+  // An address in each page of memory that the next tile lies in. A vector lies in two at most.
+  std::array<const uint8_t*, 4 * kTileTokens + 1> memory_pages_;
+  int memory_page_count_ = 0;
+  uintptr_t last_memory_page_ = 0;
   std::array<Tile, 2> tiles_;
   int next_ = 0;
 };
