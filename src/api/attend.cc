@@ -37,8 +37,9 @@ absl::Status CheckQueries(const CacheView& cache, const AttendArgs& args) {
   const Axis tokens = {"tokens", args.queries.shape[0]};
   const Axis heads = {"query_heads", args.queries.shape[1]};
   if (heads.most % cache.num_kv_heads() != 0) {
-    return BadArgument("queries", "has ", heads.most, " heads, which is no multiple of the cache's ",
-                       cache.num_kv_heads(), " KV heads");
+    return BadArgument("queries", "has ", heads.most,
+                       " heads, which is no multiple of the cache's ", cache.num_kv_heads(),
+                       " KV heads");
   }
   KVFOLD_RETURN_IF_ERROR(CheckOutput("out", args.out, device, kFloatTypes, {tokens, heads, dim}));
   if (args.out.data == args.queries.data && tokens.most > 0) {
@@ -127,7 +128,8 @@ absl::StatusOr<AttendCall> MakeCall(const CacheView& cache, const AttendArgs& ar
     KVFOLD_RETURN_IF_ERROR(CheckTail(cache, args, tail));
     call.tail_keys = Lower(tail.keys);
     call.tail_values = Lower(tail.values);
-    call.tail_starts = DataOrNull<int32_t>(tail.starts.has_value() ? tail.starts : args.query_starts);
+    call.tail_starts =
+        DataOrNull<int32_t>(tail.starts.has_value() ? tail.starts : args.query_starts);
     call.tail_tokens = static_cast<int>(tail.keys.shape[0]);
   }
   return call;

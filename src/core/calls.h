@@ -30,7 +30,8 @@ struct Side {
   }
   // Whether every vector lies at a multiple of this power of two.
   bool IsAlignedTo(int bytes) const {
-    return (reinterpret_cast<uintptr_t>(data) | page_stride | head_stride | token_stride) % bytes == 0;
+    return (reinterpret_cast<uintptr_t>(data) | page_stride | head_stride | token_stride) % bytes ==
+           0;
   }
   // oracle[fp8-scales]: cache_kernels.cu:381-386
   constexpr float Scale(int head) const {

@@ -6,8 +6,8 @@
 
 #include "absl/status/status.h"
 
-#define KVFOLD_RETURN_IF_ERROR(expression)                        \
-  do {                                                            \
+#define KVFOLD_RETURN_IF_ERROR(expression)                                  \
+  do {                                                                      \
     if (absl::Status failure = (expression); !failure.ok()) return failure; \
   } while (false)
 

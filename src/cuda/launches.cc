@@ -32,7 +32,8 @@ absl::StatusOr<AttendPlans> Plan(const AttendCall& call, const Execution& execut
 }
 
 template <typename Params, typename KernelPlan>
-absl::Status LaunchAndCombine(Kernel<Params> kernel, KernelPlan& plan, int multiprocessors, const Execution& execution) {
+absl::Status LaunchAndCombine(Kernel<Params> kernel, KernelPlan& plan, int multiprocessors,
+                              const Execution& execution) {
   plan.params.Bind(execution);
   KVFOLD_RETURN_IF_ERROR(Launch(kernel, plan.params, plan.launch, execution));
   const int blocks = std::min(plan.params.SplitItemCount(), multiprocessors);
@@ -43,16 +44,20 @@ absl::Status LaunchAndCombine(Kernel<Params> kernel, KernelPlan& plan, int multi
 
 absl::Status Store(const StoreCall& call, const Execution& execution) {
   const StoreParams params = PlanStore(call, execution.health);
-  const int blocks = CeilDiv(call.slots.count * call.cache.kv_heads, kStoreThreads >> params.group_shift);
+  const int blocks =
+      CeilDiv(call.slots.count * call.cache.kv_heads, kStoreThreads >> params.group_shift);
   KVFOLD_ASSIGN_OR_RETURN(const Gpu gpu, FindGpu(execution));
-  const LaunchShape shape = {.blocks = blocks, .warps = kStoreWarps, .block_rows = blocks <= gpu.multiprocessors ? 2 : 1};
+  const LaunchShape shape = {
+      .blocks = blocks, .warps = kStoreWarps, .block_rows = blocks <= gpu.multiprocessors ? 2 : 1};
   return Launch(GetStoreKernel(params), params, shape, execution);
 }
 
 absl::Status Load(const LoadCall& call, const Execution& execution) {
-  const LaunchShape keys_then_values = {.blocks = CeilDiv(call.slots.count * call.cache.kv_heads, kLoadWarps), .warps = kLoadWarps, .block_rows = 2};
-  return Launch(GetLoadKernel(), LoadParams{call, execution.health},
-                keys_then_values, execution);
+  const LaunchShape keys_then_values = {
+      .blocks = CeilDiv(call.slots.count * call.cache.kv_heads, kLoadWarps),
+      .warps = kLoadWarps,
+      .block_rows = 2};
+  return Launch(GetLoadKernel(), LoadParams{call, execution.health}, keys_then_values, execution);
 }
 
 absl::Status Merge(const MergeCall& call, const Execution& execution) {
@@ -62,14 +67,17 @@ absl::Status Merge(const MergeCall& call, const Execution& execution) {
 
 absl::Status Attend(const AttendCall& call, const Execution& execution) {
   KVFOLD_ASSIGN_OR_RETURN(AttendPlans plans, Plan(call, execution));
-  KVFOLD_RETURN_IF_ERROR(LaunchAndCombine(GetDecodeKernel(plans.decode.variant), plans.decode, plans.multiprocessors, execution));
+  KVFOLD_RETURN_IF_ERROR(LaunchAndCombine(GetDecodeKernel(plans.decode.variant), plans.decode,
+                                          plans.multiprocessors, execution));
   if (!plans.prefill.has_value()) return absl::OkStatus();
-  return LaunchAndCombine(GetPrefillKernel(plans.prefill->shape), *plans.prefill, plans.multiprocessors, execution);
+  return LaunchAndCombine(GetPrefillKernel(plans.prefill->shape), *plans.prefill,
+                          plans.multiprocessors, execution);
 }
 
 absl::StatusOr<int64_t> WorkspaceBytes(const AttendCall& call, const Execution& execution) {
   KVFOLD_ASSIGN_OR_RETURN(const AttendPlans plans, Plan(call, execution));
-  return std::max(plans.decode.params.WorkspaceBytes(), plans.prefill.has_value() ? plans.prefill->params.WorkspaceBytes() : 0);
+  return std::max(plans.decode.params.WorkspaceBytes(),
+                  plans.prefill.has_value() ? plans.prefill->params.WorkspaceBytes() : 0);
 }
 
 absl::StatusOr<std::string> KernelName(const AttendCall& call, const Execution& execution) {

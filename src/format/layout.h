@@ -17,7 +17,7 @@ inline constexpr int kBlockHeaderBytes = 2;
 inline constexpr int kTurboLowPlaneBytes = kTurboBlockDim * 2 / 8;
 
 struct Codebook {
-  std::array<float, 16> levels;      // Ascending; 2^bits are used.
+  std::array<float, 16> levels;  // Ascending; 2^bits are used.
   // A code is the number of these that are <= the element. Those past the last are infinite.
   std::array<float, 16> thresholds;
 };

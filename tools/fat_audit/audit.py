@@ -22,8 +22,11 @@ SHARED_LIMIT_KIB = {
 }
 
 # Kernels are recognised by these parts of their names.
-REQUIRED_KERNELS = ("DecodeKernel", "StoreKernel")
+REQUIRED_KERNELS = ("DecodeKernel", "PrefillKernel", "StoreKernel")
 HOT_KERNELS = ("DecodeKernel", "PrefillKernel")
+# These use wgmma, and are empty on every other architecture.
+WARPGROUP_KERNELS = "WarpgroupPrefillKernel"
+WARPGROUP_ARCH = "sm_90a"
 
 
 @dataclass(frozen=True)
@@ -41,6 +44,8 @@ class Report:
 
 
 def is_hot(kernel: Kernel) -> bool:
+    if WARPGROUP_KERNELS in kernel.name and kernel.arch != WARPGROUP_ARCH:
+        return False
     return any(part in kernel.name for part in HOT_KERNELS)
 
 

@@ -56,6 +56,13 @@ def test_hot_kernel_needs_tensor_cores_and_no_local_memory(name):
     ]
 
 
+def test_warpgroup_kernel_may_be_empty_but_on_sm_90a():
+    empty = [Kernel("WarpgroupPrefillKernel", arch, 4, 0, 0, 0) for arch in SHARED_LIMIT_KIB]
+    assert problems(sound_kernels() + empty) == [
+        "sm_90a: WarpgroupPrefillKernel has no tensor-core instruction"
+    ]
+
+
 def test_other_kernels_may_use_the_stack():
     assert problems_with("StoreKernel", "sm_80", local_bytes=8) == []
 

@@ -31,7 +31,8 @@ KVFOLD_DEVICE void FillPairTable(uint32_t table, const Layout& layout) {
     const uint32_t pair = PackPair(level(0), level(1));
 #pragma unroll
     for (int i = 0; i < kPieces; ++i) {  // Each row starts at another piece, and so in other banks.
-      Shared<uint4>(table + row * kPairTableRowBytes + (row + i) % kPieces * 16) = {pair, pair, pair, pair};
+      Shared<uint4>(table + row * kPairTableRowBytes + (row + i) % kPieces * 16) = {pair, pair,
+                                                                                    pair, pair};
     }
   }
 }
@@ -130,7 +131,8 @@ struct CodebookReader {
       using Low = Fields<2 * kLowBits, kPairTableRowBytes>;
       uint32_t address = Low::template Add<i>(source.table, codes.low);
       if constexpr (kHasHighPlane) {
-        address = Fields<2, (kPairTableRowBytes << 2 * kLowBits)>::template Add<i>(address, codes.high);
+        address =
+            Fields<2, (kPairTableRowBytes << 2 * kLowBits)>::template Add<i>(address, codes.high);
       }
       pairs[i] = Shared<uint32_t>(address);
     });

@@ -19,10 +19,10 @@
 namespace kvfold::cuda {
 
 template <Family kFamily, int kBits>
-using ReaderOfFamily = std::conditional_t<
-    IsFloat(kFamily), FloatReader<kFamily, kBits>,
-    std::conditional_t<IsRotated(kFamily), CodebookReader<kFamily, kBits>,
-                       UniformReader<kFamily, kBits>>>;
+using ReaderOfFamily =
+    std::conditional_t<IsFloat(kFamily), FloatReader<kFamily, kBits>,
+                       std::conditional_t<IsRotated(kFamily), CodebookReader<kFamily, kBits>,
+                                          UniformReader<kFamily, kBits>>>;
 
 template <int kRow>
 struct Reader : ReaderOfFamily<kCodecTable[kRow].family, kCodecTable[kRow].bits> {
@@ -32,12 +32,14 @@ struct Reader : ReaderOfFamily<kCodecTable[kRow].family, kCodecTable[kRow].bits>
 
 // One quarter of a chunk of a vector, as pairs of neighbouring elements.
 template <typename VectorReader, int kChunk>
-KVFOLD_DEVICE void ReadQuarter(const Source& source, Place vector, int chunk, int quarter, uint32_t (&pairs)[kChunk / 8]) {
+KVFOLD_DEVICE void ReadQuarter(const Source& source, Place vector, int chunk, int quarter,
+                               uint32_t (&pairs)[kChunk / 8]) {
   constexpr int kCount = kChunk / 4;
   auto codes = VectorReader::template Load<kCount>(source, vector, chunk, quarter * kCount);
   if constexpr (IsFloat(VectorReader::kFamily)) {
     if ((chunk + 1) * kChunk > source.coded_dim) {
-      VectorReader::template KeepFirst<kCount>(codes, source.coded_dim - chunk * kChunk - quarter * kCount);
+      VectorReader::template KeepFirst<kCount>(
+          codes, source.coded_dim - chunk * kChunk - quarter * kCount);
     }
   }
   VectorReader::template Along<kCount>(source, codes, pairs);
@@ -46,7 +48,8 @@ KVFOLD_DEVICE void ReadQuarter(const Source& source, Place vector, int chunk, in
 // The whole block fills the tables of both sides.
 KVFOLD_DEVICE void FillPairTables(uint32_t shared, const Cache& cache, int value_table_offset) {
   FillPairTable(shared, cache.key.layout);
-  if (cache.value.codec != cache.key.codec) FillPairTable(shared + value_table_offset, cache.value.layout);
+  if (cache.value.codec != cache.key.codec)
+    FillPairTable(shared + value_table_offset, cache.value.layout);
 }
 
 // kRow is a row of kCodecTable, for vectors of exactly kDim elements at even addresses, or
@@ -78,8 +81,15 @@ class SideReader {
 
  private:
   KVFOLD_DEVICE Source SourceOf(const Layout& layout, bool even) const {
-    return {layout.family,       layout.bits,     layout.coded_dim, layout.blocks, layout.block_bytes,
-            layout.scale_offset, params_.aligned, even,             table_};
+    return {layout.family,
+            layout.bits,
+            layout.coded_dim,
+            layout.blocks,
+            layout.block_bytes,
+            layout.scale_offset,
+            params_.aligned,
+            even,
+            table_};
   }
 
   static constexpr bool AnyUsed(int begin, int end) {
@@ -101,10 +111,9 @@ class SideReader {
     constexpr int kMiddle = (kBegin + kEnd) / 2;
     if constexpr (kEnd - kBegin == 1) {
       use(Reader<kBegin>());
-    } else if constexpr (!kAnyUsed<kBegin, kMiddle>) {
-      Bisect<kMiddle, kEnd>(use);
-    } else if constexpr (!kAnyUsed<kMiddle, kEnd>) {
-      Bisect<kBegin, kMiddle>(use);
+    } else if constexpr (!kAnyUsed<kBegin, kMiddle> || !kAnyUsed<kMiddle, kEnd>) {
+      constexpr bool kLower = kAnyUsed<kBegin, kMiddle>;
+      Bisect<kLower ? kBegin : kMiddle, kLower ? kMiddle : kEnd>(use);
     } else if (params_.index < kMiddle) {
       Bisect<kBegin, kMiddle>(use);
     } else {

@@ -53,13 +53,15 @@ bool EveryPlane(const Cache& cache, int crew, Test test) {
 }
 
 CopyKind ChooseCopy(const Cache& cache, int crew, const Gpu& gpu) {
-  const bool runs = cache.page_size % kTileTokens == 0 &&
-                    EveryPlane(cache, crew, [](const PlaneView& plane) { return plane.TilesAreRuns(); });
+  const bool runs =
+      cache.page_size % kTileTokens == 0 &&
+      EveryPlane(cache, crew, [](const PlaneView& plane) { return plane.TilesAreRuns(); });
   if (!gpu.HasSm90Features()) return runs ? CopyKind::kRun : CopyKind::kRows;
   const bool bulk_rows = crew > 1 && EveryPlane(cache, crew, [](const PlaneView& plane) {
-    return plane.RowsAreRuns() && plane.RowBytes() >= kSmallestBulkRow;
-  });
-  const bool conflicts = EveryPlane(cache, crew, [](const PlaneView& plane) { return plane.RowsShareBanks(); });
+                           return plane.RowsAreRuns() && plane.RowBytes() >= kSmallestBulkRow;
+                         });
+  const bool conflicts =
+      EveryPlane(cache, crew, [](const PlaneView& plane) { return plane.RowsShareBanks(); });
   if (runs && !(bulk_rows && conflicts)) return CopyKind::kBulk;
   return bulk_rows ? CopyKind::kBulkRows : CopyKind::kRows;
 }
@@ -75,7 +77,8 @@ Plane PlanPlane(const PlaneView& view, const TileLayout& tiles, int offset) {
     plane.bytes = kTileTokens * view.crew * view.vector_bytes;
   } else {
     // An odd number of pieces spreads a tile's rows over the banks.
-    const int pieces = CeilDiv(plane.row_bytes + kPieceBytes - view.RowAlignment(), kPieceBytes) | 1;
+    const int pieces =
+        CeilDiv(plane.row_bytes + kPieceBytes - view.RowAlignment(), kPieceBytes) | 1;
     plane.pitch = pieces * kPieceBytes;
     plane.bytes = kTileTokens * plane.pitch;
     plane.inverse_pieces = CeilDiv(1 << kInversePiecesShift, pieces);
@@ -98,7 +101,8 @@ bool IsTokenMajor(const Cache& cache) {
 bool CanShareTiles(const Cache& cache) {
   return IsTokenMajor(cache) ||
          (cache.page_size == kTileTokens && EveryPlane(cache, 1, [](const PlaneView& plane) {
-            return plane.TilesAreRuns() && plane.side.head_stride == kTileTokens * plane.vector_bytes;
+            return plane.TilesAreRuns() &&
+                   plane.side.head_stride == kTileTokens * plane.vector_bytes;
           }));
 }
 
@@ -107,9 +111,12 @@ TileLayout PlanTiles(const Cache& cache, int dim, int crew, Reuse reuse, const G
   tiles.l2_policy = static_cast<uint64_t>(reuse);
   tiles.copy = ChooseCopy(cache, crew, gpu);
   tiles.within_pages = cache.page_size % kTileTokens == 0;
-  tiles.rows_wander = tiles.copy == CopyKind::kRows && !EveryPlane(cache, crew, [&](const PlaneView& plane) {
-    return (plane.side.page_stride | (tiles.within_pages ? 0 : plane.side.token_stride)) % kPieceBytes == 0;
-  });
+  tiles.rows_wander =
+      tiles.copy == CopyKind::kRows && !EveryPlane(cache, crew, [&](const PlaneView& plane) {
+        return (plane.side.page_stride | (tiles.within_pages ? 0 : plane.side.token_stride)) %
+                   kPieceBytes ==
+               0;
+      });
   tiles.crew = crew;
   tiles.duty_period = tiles.IsBulk() ? crew : 1;
   tiles.idle_stages = crew > 1 ? 1 : 0;
@@ -126,7 +133,8 @@ TileLayout PlanTiles(const Cache& cache, int dim, int crew, Reuse reuse, const G
   }
   const Layout& key = cache.key.layout;
   const Layout& value = cache.value.layout;
-  tiles.stage_bytes = RoundUp(offset + std::max(Overreach(key, dim), Overreach(value, dim)), kPieceBytes);
+  tiles.stage_bytes =
+      RoundUp(offset + std::max(Overreach(key, dim), Overreach(value, dim)), kPieceBytes);
 
   const bool share_table = cache.key.codec == cache.value.codec;
   tiles.key = {cache.key.codec, 0, cache.key.IsAlignedTo(kPieceBytes)};

@@ -1,5 +1,5 @@
-// A crew's pipeline of tiles, from the cache through a ring of stages in shared memory. Every warp of
-// the crew makes the same calls.
+// A crew's pipeline of tiles, from the cache through a ring of stages in shared memory. Every warp
+// of the crew makes the same calls.
 #ifndef SRC_CUDA_CODECS_TILE_RING_CUH_
 #define SRC_CUDA_CODECS_TILE_RING_CUH_
 
@@ -28,7 +28,12 @@ class TileRing {
   // `seat` is this warp's place in its crew. The block must synchronise before the ring is used.
   KVFOLD_DEVICE TileRing(const Cache& cache, const TileLayout& tiles, int stages, uint32_t buffers,
                          uint32_t barriers, int seat)
-      : cache_(cache), tiles_(tiles), stages_(stages), buffers_(Uniform(buffers)), barriers_(Uniform(barriers)), seat_(seat) {
+      : cache_(cache),
+        tiles_(tiles),
+        stages_(stages),
+        buffers_(Uniform(buffers)),
+        barriers_(Uniform(barriers)),
+        seat_(seat) {
     if (seat == 0 && Lane() < stages) {
       Full(Lane()).Init(tiles.IsBulk() ? 1 : tiles.crew * kLanes);
       Empty(Lane()).Init(tiles.crew);
@@ -57,7 +62,7 @@ class TileRing {
   // A crew refills the stage of the tile before, so that nobody waits for its slowest warp.
   KVFOLD_DEVICE void Release(const TileWalk& walk, int token) {
     __syncwarp();
-    if (Lane() == 0) Empty(stage_).Arrive();
+    if (Lane() == 0 && tiles_.crew > 1) Empty(stage_).Arrive();
     if (token == due_) {
       const bool wraps = stage_ < tiles_.idle_stages;
       const int stage = wraps ? stages_ - 1 : stage_ - tiles_.idle_stages;
@@ -115,7 +120,8 @@ class TileRing {
   }
 
   KVFOLD_DEVICE void CopyNext(const TileWalk& walk, int stage) {
-    if (holder_ == kLanes) [[unlikely]] LookAhead(walk);
+    if (holder_ == kLanes) [[unlikely]]
+      LookAhead(walk);
     if (tiles_.copy == CopyKind::kBulk) [[likely]] {
       if (Lane() == holder_) CopyWholeTile(BufferOf(stage), Full(stage));
     } else {
@@ -129,7 +135,8 @@ class TileRing {
     full.ArriveExpecting(tiles_.bulk_bytes);
     CopyBulk(buffer, found_[0], tiles_.planes[0].bytes, full, tiles_.l2_policy);
     if (tiles_.plane_count > 1) {
-      CopyBulk(buffer + tiles_.planes[1].offset, found_[1], tiles_.planes[1].bytes, full, tiles_.l2_policy);
+      CopyBulk(buffer + tiles_.planes[1].offset, found_[1], tiles_.planes[1].bytes, full,
+               tiles_.l2_policy);
     }
   }
 
@@ -140,7 +147,8 @@ class TileRing {
     for (int i = 0; i < tiles_.plane_count; ++i) {
       const Plane& plane = tiles_.planes[i];
       const uint32_t destination = buffer + plane.offset;
-      const uint8_t* found = Shuffle(i == 0 ? found_[0] : found_[1], holder_ + (tiles_.within_pages ? 0 : row));
+      const uint8_t* found =
+          Shuffle(i == 0 ? found_[0] : found_[1], holder_ + (tiles_.within_pages ? 0 : row));
       if (tiles_.copy == CopyKind::kRun) {
         CopyRun(destination, found, plane.bytes);
         continue;
@@ -166,7 +174,8 @@ class TileRing {
 
   // Lane r has the address of row r. Neighbouring lanes copy neighbouring pieces, of which a tile
   // has `pitch`.
-  KVFOLD_DEVICE void CopyRows(uint32_t destination, const uint8_t* row_of_lane, const Plane& plane) const {
+  KVFOLD_DEVICE void CopyRows(uint32_t destination, const uint8_t* row_of_lane,
+                              const Plane& plane) const {
 #pragma unroll 1
     for (int first = seat_ * kLanes; first < plane.pitch; first += kLanes * tiles_.crew) {
       const int piece = first + Lane();

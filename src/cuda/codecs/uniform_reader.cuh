@@ -51,8 +51,10 @@ struct UniformReader {
       const int low = 2 * i * kStride;
       const int high = low + kStride;
       const int word = low / 32;
-      const uint32_t selector = 0x1010 + 0x11 * (low / 8 - 4 * word) + 0x1100 * (high / 8 - 4 * word);
-      const uint32_t windows = __byte_perm(codes.words[word], codes.words[min(word + 1, kLast)], selector);
+      const uint32_t selector =
+          0x1010 + 0x11 * (low / 8 - 4 * word) + 0x1100 * (high / 8 - 4 * word);
+      const uint32_t windows =
+          __byte_perm(codes.words[word], codes.words[min(word + 1, kLast)], selector);
       pairs[i] = Centred(windows, low % 8, high % 8);
     }
   }
@@ -63,7 +65,8 @@ struct UniformReader {
                                    const Codes<kCount>& b, uint32_t (&pairs)[kCount]) {
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
-      pairs[i] = Centred(Windows(a.words, b.words, i * kStride / 8), i * kStride % 8, i * kStride % 8);
+      pairs[i] =
+          Centred(Windows(a.words, b.words, i * kStride / 8), i * kStride % 8, i * kStride % 8);
     }
   }
 
@@ -84,11 +87,13 @@ struct UniformReader {
   static KVFOLD_DEVICE uint32_t Centred(uint32_t windows, int low_position, int high_position) {
     constexpr uint32_t kCode = (1U << kBits) - 1;
     constexpr uint32_t kTwosComplement = kBits == 8 ? 0x80 : 0;
-    const uint32_t offset_codes = MaskAndFlip(windows, kCode << low_position | kCode << (16 + high_position),
-                                              (0x6400 | kTwosComplement) * 0x10001);
+    const uint32_t offset_codes =
+        MaskAndFlip(windows, kCode << low_position | kCode << (16 + high_position),
+                    (0x6400 | kTwosComplement) * 0x10001);
     const float low = 1.0F / static_cast<float>(1 << low_position);
     const float high = 1.0F / static_cast<float>(1 << high_position);
-    return BitCast<uint32_t>(__hfma2(BitCast<__half2>(offset_codes), __floats2half2_rn(low, high),
+    return BitCast<uint32_t>(__hfma2(
+        BitCast<__half2>(offset_codes), __floats2half2_rn(low, high),
         __floats2half2_rn(-1024 * low - MiddleCode(kBits), -1024 * high - MiddleCode(kBits))));
   }
 };

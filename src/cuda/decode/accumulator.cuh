@@ -62,7 +62,7 @@ class Accumulator {
       At(weights, column, row) = Exp2(At(logits, column, row) - reference_[column]);
       peak = fmaxf(peak, At(weights, column, row) * scales.peak[row]);
     });
-    if (__any_sync(kAllLanes, peak > kF16Max)) [[unlikely]] {
+    if (Any(peak > kF16Max)) [[unlikely]] {
       RaiseReferences(logits, scales);
       ForEachKey([&](int column, int row) {
         At(weights, column, row) = Exp2(At(logits, column, row) - reference_[column]);
@@ -130,7 +130,8 @@ class Accumulator {
   }
 
   // Writes a partial result to shared memory. A poisoned one makes its rows NaN.
-  KVFOLD_DEVICE void Write(uint32_t partial, int columns, Family value_family, bool poisoned) const {
+  KVFOLD_DEVICE void Write(uint32_t partial, int columns, Family value_family,
+                           bool poisoned) const {
     const int count = ChunkDim(value_family, kDim) / 8;
 #pragma unroll
     for (int column = 0; column < kOwnColumns; ++column) {
@@ -139,7 +140,8 @@ class Accumulator {
       const int index = column / 2 * kTileColumns + 2 * LaneInRow() + column % 2;
       if (index >= columns) continue;
       const uint32_t row = partial + 4 * PartialFloats(index, kDim);
-      if (LaneRow() == 0) Shared<float2>(row + 4 * kDim) = {reference_[column], poisoned ? NAN : weights};
+      if (LaneRow() == 0)
+        Shared<float2>(row + 4 * kDim) = {reference_[column], poisoned ? NAN : weights};
 #pragma unroll
       for (int i = 0; i < kDim / 8; i += 4) {
         const auto sum = [&](int j) {

@@ -1,5 +1,5 @@
-// Attention for sequences with few queries: each slot is read once for all the query heads of its KV
-// head, and goes from packed bytes to tensor cores. params.h describes how the work is shared.
+// Attention for sequences with few queries: each slot is read once for all the query heads of its
+// KV head, and goes from packed bytes to tensor cores. params.h describes how the work is shared.
 #include <array>
 #include <cstdint>
 #include <utility>
@@ -7,13 +7,13 @@
 #include "src/cuda/codecs/readers.cuh"
 #include "src/cuda/codecs/tile_ring.cuh"
 #include "src/cuda/decode/accumulator.cuh"
-#include "src/cuda/softmax/output.cuh"
 #include "src/cuda/decode/keys.cuh"
 #include "src/cuda/decode/params.h"
 #include "src/cuda/decode/schedule.cuh"
 #include "src/cuda/decode/variants.h"
 #include "src/cuda/device/health.cuh"
 #include "src/cuda/softmax/logits.cuh"
+#include "src/cuda/softmax/output.cuh"
 #include "src/cuda/softmax/state.cuh"
 
 namespace kvfold::cuda {
@@ -27,6 +27,28 @@ struct TileRows {
   uint32_t values[4];
 };
 
+// Where a warp stands.
+struct Post {
+  int warp;
+  int local_team;  // Within the block.
+  int crew;        // Within the team.
+  int seat;        // Within the crew.
+  int range;
+  int head;
+};
+
+KVFOLD_DEVICE Post FindPost(const DecodeParams& params) {
+  const int warp = Warp();
+  const int local_team = params.by_team_warps.Divide(warp);
+  const int member = warp - local_team * params.team_warps;
+  const int crew = params.by_crew.Divide(member);
+  const int seat = member - crew * params.tiles.crew;
+  const int team = static_cast<int>(blockIdx.x) * params.teams_per_block + local_team;
+  const int range = params.by_head_groups.Divide(team);
+  return {warp, local_team, crew,
+          seat, range,      (team - range * params.head_groups) * params.tiles.crew + seat};
+}
+
 // One warp's part in its team.
 template <int kDim, int kColumnTiles, int kKey, int kValue>
 class TeamMember {
@@ -37,22 +59,21 @@ class TeamMember {
       : params_(params),
         call_(params.call),
         shared_(Uniform(shared)),
-        warp_(Warp()),
-        local_team_(params.by_team_warps.Divide(warp_)),
-        crew_(params.by_crew.Divide(warp_ - local_team_ * params.team_warps)),
-        seat_(warp_ - local_team_ * params.team_warps - crew_ * params.tiles.crew),
-        range_(params.by_head_groups.Divide(Team())),
-        head_((Team() - range_ * params.head_groups) * params.tiles.crew + seat_),
+        post_(FindPost(params)),
+        notes_(Uniform(shared + params.notes_offset + post_.warp * kNoteBytes)),
         keys_(call_.cache.key.layout, params.tiles.key, shared_),
         values_(call_.cache.value.layout, params.tiles.value, shared_),
-        queries_(shared + params.queries_offset + (local_team_ * params.tiles.crew + seat_) * params.query_bytes),
-        ring_(call_.cache, params.tiles, params.stages, RingOf(warp_ - seat_),
-              shared + params.barriers_offset + (warp_ - seat_) * params.stages * 2 * Barrier::kBytes, seat_) {}
+        queries_(shared + params.queries_offset +
+                 (post_.local_team * params.tiles.crew + post_.seat) * params.query_bytes),
+        ring_(call_.cache, params.tiles, params.stages, RingOf(post_.warp - post_.seat),
+              shared + params.barriers_offset +
+                  (post_.warp - post_.seat) * params.stages * 2 * Barrier::kBytes,
+              post_.seat) {}
 
   KVFOLD_DEVICE void Run() {
-    if (range_ >= params_.ranges) return;
-    if (crew_ == 0 && Lane() == 0) Record() = {};
-    for (Schedule<kColumns> schedule(params_, range_); !schedule.Done();) {
+    if (post_.range >= params_.ranges) return;
+    if (post_.crew == 0 && Lane() == 0) Record() = {};
+    for (Schedule<kColumns> schedule(params_, post_.range); !schedule.Done();) {
       Attend(schedule);
       SyncTeam();
       Finish(Note().segment);
@@ -69,19 +90,15 @@ class TeamMember {
   struct Notes {
     Schedule<kColumns> schedule;
     Segment segment;
+    TileWalk walk;
+    Post post;
   };
   static_assert(sizeof(Notes) <= kNoteBytes);
 
-  KVFOLD_DEVICE Notes& Note() const {
-    return Shared<Notes>(shared_ + params_.notes_offset + warp_ * kNoteBytes);
-  }
+  KVFOLD_DEVICE Notes& Note() const { return Shared<Notes>(notes_); }
 
   KVFOLD_DEVICE SplitItem& Record() const {
-    return params_.split_items[range_ * call_.cache.kv_heads + head_];
-  }
-
-  KVFOLD_DEVICE int Team() const {
-    return static_cast<int>(blockIdx.x) * params_.teams_per_block + local_team_;
+    return params_.split_items[post_.range * call_.cache.kv_heads + post_.head];
   }
 
   KVFOLD_DEVICE uint32_t RingOf(int warp) const {
@@ -92,54 +109,63 @@ class TeamMember {
     if (params_.team_warps == 1) {
       __syncwarp();
     } else {
-      SyncWarps(1 + local_team_, params_.team_warps);
+      SyncWarps(1 + post_.local_team, params_.team_warps);
     }
   }
 
   // Leaves this warp's partial result in its ring.
   KVFOLD_DEVICE void Attend(Schedule<kColumns>& schedule) {
-    const Segment segment = schedule.Next(params_, head_);
-    const TileWalk walk = {.pages = call_.page_table + segment.columns.sequence * call_.page_table_stride,
-                           .first_head = head_ - seat_,
-                           .keys = segment.keys,
-                           .first = Uniform(segment.first_token + crew_ * kTileTokens),
-                           .step = params_.team_crews * kTileTokens,
-                           .end = Uniform(segment.end_token)};
-    queries_.Write(params_, segment.columns, keys_.source(), crew_, [&] { ring_.Start(walk); });
+    const Segment segment = schedule.Next(params_, post_.head);
+    const TileWalk walk = {
+        .pages = call_.page_table + segment.columns.sequence * call_.page_table_stride,
+        .first_head = post_.head - post_.seat,
+        .keys = segment.keys,
+        .first = Uniform(segment.first_token + post_.crew * kTileTokens),
+        .step = params_.team_crews * kTileTokens,
+        .end = Uniform(segment.end_token)};
+    queries_.Write(params_, segment.columns, keys_.source(), post_.crew,
+                   [&] { ring_.Start(walk); });
     if (Lane() == 0) {
-      Note() = {schedule, segment};
-      if (crew_ == 0 && segment.item_start < segment.start) Record() = schedule.Split(segment);
+      Note() = {schedule, segment, walk, post_};
+      if (post_.crew == 0 && segment.item_start < segment.start) Record() = schedule.Split(segment);
     }
     SyncTeam();
 
     Sums sums;
-    for (int token = walk.first; token < walk.end;) {
+    const TileWalk& noted_walk = Note().walk;
+    for (int token = walk.first; token < Uniform(noted_walk.end);) {
       // Every query sees these keys, so tiles within them need no mask. The first tile is masked
       // all the same, which keeps its logits above -inf.
       const Sequence& noted = Note().segment.sequence;
       const KeyRange common = call_.VisibleKeys(noted.length - 1, noted.Position(0), noted.cached);
       const bool inside = token >= common.begin && token + kTileTokens <= common.end;
       const bool rows_stay = inside && !params_.tiles.rows_wander;
-      const int stop = Uniform(rows_stay ? min(walk.end, common.end - kTileTokens + 1) : token + 1);
+      const int stop =
+          Uniform(rows_stay ? min(noted_walk.end, common.end - kTileTokens + 1) : token + 1);
       const bool plain = inside && call_.softcap == 0 && call_.alibi == nullptr;
-      const int special_until = Uniform(!plain ? stop : walk.first + 1);
-      const TileRows rows = Locate(walk.keys.begin - token, walk.keys.end - 1 - token);
+      const int special_until = Uniform(!plain ? stop : noted_walk.first + 1);
+      const TileRows rows = Locate(noted_walk.keys.begin - token, noted_walk.keys.end - 1 - token);
 #pragma unroll 1
       do {
         AttendTile(ring_.Acquire(), rows, sums, [&](typename Sums::PerKey& logits) {
-          if (token < special_until) [[unlikely]] ApplyOptions(token, !inside || token == walk.first, logits);
+          if (token < special_until) [[unlikely]]
+            ApplyOptions(token, !inside || token == noted_walk.first, logits);
         });
-        ring_.Release(walk, token);
+        ring_.Release(noted_walk, token);
         token += walk.step;
       } while (token < stop);
     }
 
+    post_ = Note().post;
     // This also waits until the rest of the crew has stopped reading the ring.
-    const bool bad_page = params_.tiles.crew > 1 ? SyncWarpsAny(1 + local_team_, params_.team_warps, ring_.MetBadPage())
-                                                 : __any_sync(kAllLanes, ring_.MetBadPage()) != 0;
-    const uint32_t faults = (bad_page ? Health::kBadPage : 0) | ScaleFaults(call_.cache, head_);
+    const bool bad_page =
+        params_.tiles.crew > 1
+            ? SyncWarpsAny(1 + post_.local_team, params_.team_warps, ring_.MetBadPage())
+            : Any(ring_.MetBadPage());
+    const uint32_t faults =
+        (bad_page ? Health::kBadPage : 0) | ScaleFaults(call_.cache, post_.head);
     if (Lane() == 0) ReportFaults(params_.health, faults);
-    sums.Write(RingOf(warp_), Note().segment.columns.count, values_.source().family,
+    sums.Write(RingOf(post_.warp), Note().segment.columns.count, values_.source().family,
                (faults | Note().segment.sequence.faults) != 0);
   }
 
@@ -155,14 +181,19 @@ class TeamMember {
   }
 
   template <typename Adjust>
-  KVFOLD_DEVICE void AttendTile(uint32_t stage, const TileRows& rows, Sums& sums, Adjust adjust) const {
+  KVFOLD_DEVICE void AttendTile(uint32_t stage, const TileRows& rows, Sums& sums,
+                                Adjust adjust) const {
     // With every reader's offsets hoisted out of the loop, registers would run out.
-    const auto at = [&](uint32_t row) { return kKey == kAnyCodec ? Place{0, stage + row} : Place{stage, row}; };
+    const auto at = [&](uint32_t row) {
+      return kKey == kAnyCodec ? Place{0, stage + row} : Place{stage, row};
+    };
     const Place keys[2] = {at(rows.keys[0]), at(rows.keys[1])};
     const Place scaled[2] = {at(rows.scales[0]), at(rows.scales[1])};
-    const Place values[4] = {at(rows.values[0]), at(rows.values[1]), at(rows.values[2]), at(rows.values[3])};
+    const Place values[4] = {at(rows.values[0]), at(rows.values[1]), at(rows.values[2]),
+                             at(rows.values[3])};
     typename Sums::PerKey logits;
-    keys_.With([&](auto reader) { DotKeys<decltype(reader)>(keys_.source(), keys, queries_, logits); });
+    keys_.With(
+        [&](auto reader) { DotKeys<decltype(reader)>(keys_.source(), keys, queries_, logits); });
     const ValueScales scales = ReadValueScales(values_.source(), scaled);
 #pragma unroll
     for (int i = 0; i < 4 * kColumnTiles; ++i) {
@@ -182,7 +213,8 @@ class TeamMember {
     const Segment& segment = Note().segment;
     if (call_.softcap > 0) {
 #pragma unroll
-      for (int i = 0; i < 4 * kColumnTiles; ++i) logits[i / 4][i % 4] = Softcap(call_, logits[i / 4][i % 4]);
+      for (int i = 0; i < 4 * kColumnTiles; ++i)
+        logits[i / 4][i % 4] = Softcap(call_, logits[i / 4][i % 4]);
     }
     if (!masked && call_.alibi == nullptr) return;
 #pragma unroll
@@ -196,7 +228,9 @@ class TeamMember {
 #pragma unroll
       for (int row = 0; row < 2; ++row) {
         float& logit = logits[i / 2][2 * row + i % 2];
-        logit = Mask(Alibi(logit, slope, static_cast<float>(key + 8 * row - query)), 8 * row, visible);
+        logit = Mask(
+            Saturate(Alibi(logit, slope, static_cast<float>(key + 8 * row - query)), kLogitLimit),
+            8 * row, visible);
       }
     }
   }
@@ -210,7 +244,8 @@ class TeamMember {
     }
     if (family != Family::kTurbo && !IsFp8(family)) return;
     if (family == Family::kTurbo) Rotate(state.values, family, kLanes, Direction::kOutOfCodec);
-    const float factor = family == Family::kTurbo ? rsqrtf(kTurboBlockDim) : call_.cache.value.Scale(head_);
+    const float factor =
+        family == Family::kTurbo ? rsqrtf(kTurboBlockDim) : call_.cache.value.Scale(post_.head);
 #pragma unroll
     for (int i = 0; i < 4; ++i) state.values[i] = Saturate(state.values[i] * factor, kF32Max);
   }
@@ -219,19 +254,22 @@ class TeamMember {
   KVFOLD_DEVICE void Finish(const Segment& segment) const {
     constexpr int kSpans = (kDim + kSpanDim - 1) / kSpanDim;
 #pragma unroll 1
-    for (int i = crew_; i < segment.columns.count * kSpans; i += params_.team_crews) {
+    for (int i = post_.crew; i < segment.columns.count * kSpans; i += params_.team_crews) {
       const int column = i / kSpans;
       const int span = i % kSpans;
       const auto row_of_crew = [&](int crew) {
-        return &Shared<float>(RingOf(warp_ + (crew - crew_) * params_.tiles.crew)) + PartialFloats(column, kDim);
+        return &Shared<float>(RingOf(post_.warp + (crew - post_.crew) * params_.tiles.crew)) +
+               PartialFloats(column, kDim);
       };
-      SoftmaxState state = params_.team_crews <= 2 ? Gather<2>(row_of_crew, params_.team_crews, kDim, span)
-          : Gather<16>(row_of_crew, params_.team_crews, kDim, span);
+      SoftmaxState state = params_.team_crews <= 2
+                               ? Gather<2>(row_of_crew, params_.team_crews, kDim, span)
+                               : Gather<16>(row_of_crew, params_.team_crews, kDim, span);
       LeaveValueCodec(state);
       if (segment.item_start == segment.start && segment.item_end == segment.end) {
         WriteOutput(params_, state, segment.columns, column, span);
       } else {
-        float* partial = params_.PartialOf(head_, range_, segment.item_start == segment.start);
+        float* partial =
+            params_.PartialOf(post_.head, post_.range, segment.item_start == segment.start);
         state.Write(partial + PartialFloats(column, kDim), kDim, span);
       }
     }
@@ -240,21 +278,20 @@ class TeamMember {
   const DecodeParams& params_;
   const AttendCall& call_;
   uint32_t shared_;
-  int warp_;
-  int local_team_;
-  int crew_;  // Within the team.
-  int seat_;  // Within the crew.
-  int range_;
-  int head_;
+  Post post_;
+  uint32_t notes_;
   SideReader<Sides::kKeys, kKey, kDim> keys_;
   SideReader<Sides::kValues, kValue, kDim> values_;
   TeamQueries<kDim, kColumnTiles> queries_;
   TileRing ring_;
 };
 
-template <int kDim, int kColumnTiles, int kKey, int kValue, int kWarps>
-__global__ __launch_bounds__(kWarps* kLanes, 1) void DecodeKernel(
-    const __grid_constant__ DecodeParams params) {
+template <int kDim, int kColumnTiles, int kKey, int kValue>
+constexpr int kMaxThreads = Variant{kDim, kColumnTiles, kKey, kValue}.MaxWarps(kArch) * kLanes;
+
+template <int kDim, int kColumnTiles, int kKey, int kValue>
+__global__ __launch_bounds__((kMaxThreads<kDim, kColumnTiles, kKey, kValue>),
+                             1) void DecodeKernel(const __grid_constant__ DecodeParams params) {
   extern __shared__ uint4 shared_memory[];  // NOLINT(bugprone-dynamic-static-initializers)
   const uint32_t shared = SharedAddress(shared_memory);
   FillPairTables(shared, params.call.cache, params.tiles.value.table_offset);
@@ -268,7 +305,7 @@ template <size_t kIndex>
 Kernel<DecodeParams> KernelAt() {
   constexpr Variant kVariant = kVariants[kIndex];
   return KernelOf<DecodeParams, DecodeKernel<kVariant.dim, kVariant.column_tiles, kVariant.key,
-                                             kVariant.value, kVariant.MaxWarps()>>();
+                                             kVariant.value>>();
 }
 
 template <size_t... kIndex>

@@ -5,16 +5,16 @@
 #include <cstdint>
 
 #include "src/cuda/codecs/readers.cuh"
-#include "src/cuda/softmax/columns.cuh"
 #include "src/cuda/decode/params.h"
 #include "src/cuda/decode/variants.h"
 #include "src/cuda/device/async.cuh"
+#include "src/cuda/softmax/columns.cuh"
 #include "src/cuda/softmax/query.cuh"
 
 namespace kvfold::cuda {
 
-// A team's queries for one head, in shared memory, in the order that MMAs take them. Lane 4g + t reads the t-th
-// quarter of each chunk of column g, in octets of 8 elements.
+// A team's queries for one head, in shared memory, in the order that MMAs take them. Lane 4g + t
+// reads the t-th quarter of each chunk of column g, in octets of 8 elements.
 template <int kDim, int kColumnTiles>
 class TeamQueries {
  public:
@@ -22,21 +22,23 @@ class TeamQueries {
 
   explicit KVFOLD_DEVICE TeamQueries(uint32_t address) : address_(Uniform(address)) {}
 
-  // Each of the team's crews writes its share of the columns. It calls start_copies() once the first
-  // queries have been asked for, as they would otherwise queue behind the tiles.
+  // Each of the team's crews writes its share of the columns. It calls start_copies() once the
+  // first queries have been asked for, as they would otherwise queue behind the tiles.
   template <typename StartCopies>
-  KVFOLD_DEVICE void Write(const DecodeParams& params, const Columns& columns,
-                           const Source& keys, int crew, StartCopies start_copies) const {
+  KVFOLD_DEVICE void Write(const DecodeParams& params, const Columns& columns, const Source& keys,
+                           int crew, StartCopies start_copies) const {
     const Operand operand = keys.family == Family::kBf16 ? Operand::kBf16 : Operand::kF16;
     const float key_scale = params.call.cache.key.Scale(columns.kv_head);
     const int first = crew * OneQuery::kPerWarp;
 #pragma unroll 1
-    for (int column = first; column == first || column < kColumns; column += params.team_crews * OneQuery::kPerWarp) {
+    for (int column = first; column == first || column < kColumns;
+         column += params.team_crews * OneQuery::kPerWarp) {
       RowPart<4> loaded;
       if (column < columns.count) loaded = OneQuery::Load(params, columns, column);
       if (column == first) start_copies();
       OneQuery query;
-      if (column < columns.count) query.Prepare(params.call, loaded, &params.call.cache.key.layout, key_scale, operand);
+      if (column < columns.count)
+        query.Prepare(params.call, loaded, &params.call.cache.key.layout, key_scale, operand);
       if (column < kColumns) WriteColumn(query, column + OneQuery::Column(), keys);
     }
   }
@@ -64,7 +66,9 @@ class TeamQueries {
       // The reader repeats a short mse vector to fill a chunk, which lengthens it.
       const bool repeats = keys.family == Family::kMse && keys.coded_dim < chunk_dim;
       Shared<float>(address_ + 4 * column) =
-          query.factor * (repeats ? InverseSqrt(__fdividef(keys.coded_dim, chunk_dim)) : 1.0F);
+          query.factor * (repeats ? InverseSqrt(__fdividef(static_cast<float>(keys.coded_dim),
+                                                           static_cast<float>(chunk_dim)))
+                                  : 1.0F);
     }
     const int quarter_shift = __ffs(chunk_dim / 4) - 1;
 #pragma unroll
@@ -73,7 +77,8 @@ class TeamQueries {
       const int octet = (dim & -chunk_dim) / 32 + (dim & (chunk_dim / 4 - 1)) / 8;
       const int lane = column % kTileColumns * 4 + (dim >> quarter_shift) % 4;
       const auto write = [&](int plane, auto pack) {
-        Shared<uint4>(OctetAddress(plane, column / kTileColumns, octet, lane)) = query.Octet(i, pack);
+        Shared<uint4>(OctetAddress(plane, column / kTileColumns, octet, lane)) =
+            query.Octet(i, pack);
       };
       if (keys.family == Family::kBf16) {
         write(0, [](float a, float b) { return PackPair<Operand::kBf16>(a, b); });

@@ -1,5 +1,5 @@
-// What the decode kernel is told. A team takes one range of one crew's heads, and its crews take the
-// tiles in turn.
+// What the decode kernel is told. A team takes one range of one crew's heads, and its crews take
+// the tiles in turn.
 #ifndef SRC_CUDA_DECODE_PARAMS_H_
 #define SRC_CUDA_DECODE_PARAMS_H_
 
@@ -13,7 +13,7 @@ namespace kvfold::cuda {
 constexpr int QueryPlaneBytes(int columns, int dim) { return columns * dim * 2; }
 
 // What a warp keeps in shared memory while it walks its tiles, to spare registers.
-inline constexpr int kNoteBytes = 112;
+inline constexpr int kNoteBytes = 160;
 
 struct DecodeParams : AttendParams {
   int team_crews;

@@ -1,9 +1,7 @@
 #include "src/cuda/decode/plan.h"
 
 #include <algorithm>
-#include <array>
 #include <cstdint>
-#include <cstdlib>
 #include <string>
 
 #include "absl/strings/str_format.h"
@@ -12,11 +10,6 @@
 
 namespace kvfold::cuda {
 namespace {
-
-int Tune(const char* name, int fallback) {
-  const char* text = std::getenv(name);
-  return text == nullptr ? fallback : std::atoi(text);
-}
 
 constexpr int kMemoryBoundBytes = 2;  // Per element of a head, for each tile of columns.
 constexpr int kSchedulers = 4;
@@ -31,7 +24,7 @@ bool Reads(const Variant& variant, const Cache& cache) {
   if (variant.key == kAnyCodec) {
     return std::max(cache.key.layout.coded_dim, cache.value.layout.coded_dim) <= variant.dim;
   }
-  return Tune("KV_FIXED", 1) && variant.key == cache.key.codec && variant.value == cache.value.codec &&
+  return variant.key == cache.key.codec && variant.value == cache.value.codec &&
          variant.dim == cache.head_dim && cache.key.IsAlignedTo(2) && cache.value.IsAlignedTo(2);
 }
 
@@ -54,7 +47,8 @@ int ChooseVariant(const Cache& cache, int columns) {
 // shared memory, which is cheaper than the workspace, but they all pause at each item's end.
 int ChooseTeamCrews(int crews, int64_t team_items, const Gpu& gpu) {
   int team = crews;
-  while (team > 1 && (crews % team != 0 || team_items > int64_t{gpu.multiprocessors} * (crews / team))) {
+  while (team > 1 &&
+         (crews % team != 0 || team_items > int64_t{gpu.multiprocessors} * (crews / team))) {
     --team;
   }
   return team;
@@ -71,7 +65,8 @@ int LayOutSharedMemory(DecodeParams& params, int warps, int stages) {
                                PartialFloats(params.columns, params.dim) * 4);
   params.queries_offset = params.rings_offset + warps * params.ring_bytes;
   params.query_bytes = planes * QueryPlaneBytes(params.columns, params.dim) + params.columns * 4;
-  params.barriers_offset = params.queries_offset + params.teams_per_block * crew * params.query_bytes;
+  params.barriers_offset =
+      params.queries_offset + params.teams_per_block * crew * params.query_bytes;
   params.notes_offset = params.barriers_offset + warps * stages * kStageBarrierBytes;
   return params.notes_offset + warps * kNoteBytes;
 }
@@ -81,12 +76,13 @@ bool FillBlock(DecodePlan& plan, int crew, int least_warps, int items, const Gpu
   DecodeParams& params = plan.params;
   params.tiles = PlanTiles(params.call.cache, params.dim, crew, Reuse::kOnce, gpu);
   params.head_groups = params.call.cache.kv_heads / crew;
-  params.tiles.idle_stages = Tune("KV_IDLE", params.tiles.idle_stages);
   const int idle = params.tiles.idle_stages;
-  const int useful = Tune("KV_STAGES", kUsefulStages) + idle;
-  for (int crews = Tune("KV_WARPS", kVariants[plan.variant].MaxWarps()) / crew; crews * crew >= least_warps; --crews) {
+  const int useful = kUsefulStages + idle;
+  for (int crews = kVariants[plan.variant].MaxWarps(gpu.code_arch) / crew;
+       crews * crew >= least_warps; --crews) {
     plan.launch.warps = crews * crew;
-    if (plan.launch.warps > kSchedulers && crew == 1 && plan.launch.warps % kSchedulers != 0 && plan.launch.warps > 6) continue;
+    // A few warps more would only overload some of the schedulers.
+    if (crew == 1 && crews > 2 * kSchedulers && crews % kSchedulers != 0) continue;
     params.team_crews = ChooseTeamCrews(crews, int64_t{items} * params.head_groups, gpu);
     params.team_warps = params.team_crews * crew;
     params.teams_per_block = crews / params.team_crews;
@@ -101,13 +97,15 @@ bool FillBlock(DecodePlan& plan, int crew, int least_warps, int items, const Gpu
 // Crews pay in a head-major cache only if the batch is large, as they leave more partial results.
 void ChooseCrew(DecodePlan& plan, int items, const Gpu& gpu) {
   const Cache& cache = plan.params.call.cache;
-  const int most_warps = kVariants[plan.variant].MaxWarps();
-  const int slot_bytes = cache.key.layout.bytes + cache.value.layout.bytes;
+  const Variant& variant = kVariants[plan.variant];
   const bool needed = IsTokenMajor(cache);
-  if (Tune("KV_CREW", needed || (CanShareTiles(cache) && items * cache.kv_heads >= gpu.multiprocessors))) {
-    for (int crew = std::min(cache.kv_heads, Tune("KV_CREWMAX", most_warps)); crew > 1; --crew) {
-      // Small slots are bound by arithmetic, and need every warp more than they need long copies.
-      const int least_warps = needed || slot_bytes >= kMemoryBoundBytes * kVariants[plan.variant].column_tiles * plan.params.dim ? kLeastCrewedWarps : most_warps;
+  if (needed || (CanShareTiles(cache) && items * cache.kv_heads >= gpu.multiprocessors)) {
+    // Small slots are bound by arithmetic, and need every warp more than they need long copies.
+    const bool memory_bound = cache.key.layout.bytes + cache.value.layout.bytes >=
+                              kMemoryBoundBytes * variant.column_tiles * variant.dim;
+    const int least_warps =
+        needed || memory_bound ? kLeastCrewedWarps : variant.MaxWarps(gpu.code_arch);
+    for (int crew = std::min(cache.kv_heads, variant.MaxWarps(gpu.code_arch)); crew > 1; --crew) {
       if (cache.kv_heads % crew == 0 && FillBlock(plan, crew, least_warps, items, gpu)) return;
     }
   }
@@ -116,11 +114,12 @@ void ChooseCrew(DecodePlan& plan, int items, const Gpu& gpu) {
 
 void ChooseCosts(DecodeParams& params) {
   const AttendCall& call = params.call;
-  const int queries = call.query_starts == nullptr ? 1 : std::min(call.tokens, params.max_decode_queries);
+  const int queries =
+      call.query_starts == nullptr ? 1 : std::min(call.tokens, params.max_decode_queries);
   const int64_t most_items =
       int64_t{call.batch} * CeilDiv(queries * params.group_size, params.columns);
   const int most_tiles = CeilDiv(call.capacity, kTileTokens);
-  const int item_tiles = Tune("KV_ITEM", kItemTiles) * params.team_crews;
+  const int item_tiles = kItemTiles * params.team_crews;
   params.unit_shift = 0;
   while (most_items * ((most_tiles + item_tiles) >> params.unit_shift) > 1 << 30) {
     ++params.unit_shift;
@@ -132,8 +131,8 @@ void ChooseCosts(DecodeParams& params) {
 
 DecodePlan PlanDecode(const AttendCall& call, int max_queries, const Gpu& gpu) {
   const int kv_heads = call.cache.kv_heads;
-  // Lengths are on the device. Tokens that divide evenly suggest that every sequence has drafts, and
-  // others that a few have long chunks.
+  // Lengths are on the device. Tokens that divide evenly suggest that every sequence has drafts,
+  // and others that a few have long chunks.
   const int even_share = call.tokens / call.batch;
   const bool all_alike = call.tokens % call.batch == 0 && even_share <= max_queries;
   const int usual_columns = call.GroupSize() * (all_alike ? even_share : 1);
@@ -171,8 +170,8 @@ DecodePlan PlanDecode(const AttendCall& call, int max_queries, const Gpu& gpu) {
 std::string DecodePlan::Name() const {
   return absl::StrFormat("decode %s d%d n%d, %s, %dx%dx%d warps, %d stages",
                          kVariants[variant].key == kAnyCodec ? "any" : "fixed", params.dim,
-                         params.columns, NameOf(params.tiles.copy),
-                         params.teams_per_block, params.team_crews, params.tiles.crew, params.stages);
+                         params.columns, NameOf(params.tiles.copy), params.teams_per_block,
+                         params.team_crews, params.tiles.crew, params.stages);
 }
 
 }  // namespace kvfold::cuda

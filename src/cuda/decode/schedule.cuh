@@ -38,18 +38,21 @@ class Schedule {
 #pragma unroll 1
     for (int i = Lane(); i < batch; i += kLanes) {
       const Work work = Describe(params, i);
-      if (blockIdx.x == 0 && threadIdx.x < kLanes) ReportFaults(params.health, work.sequence.faults);
+      if (blockIdx.x == 0 && threadIdx.x < kLanes)
+        ReportFaults(params.health, work.sequence.faults);
       if (i < kLanes) first_cost = work.Cost();
       total += work.Cost();
       costliest = max(costliest, work.items == params.usual_items ? work.item_cost : kNotAlike);
     }
-    total = __reduce_add_sync(kAllLanes, total);
+    total = static_cast<int>(__reduce_add_sync(kAllLanes, total));
     costliest = __reduce_max_sync(kAllLanes, costliest);
     // A range too short to give each crew a tile would only add work for the combine kernel.
-    quota_ = max(params.by_ranges.Divide(total + params.ranges - 1), params.item_cost + params.team_crews);
+    quota_ = max(params.by_ranges.Divide(total + params.ranges - 1),
+                 params.item_cost + params.team_crews);
 
     const int parts = params.ranges_per_item;
-    const int part = max(params.by_ranges_per_item.Divide(costliest - params.item_cost + parts - 1), 1);
+    const int part =
+        max(params.by_ranges_per_item.Divide(costliest - params.item_cost + parts - 1), 1);
     if (parts > 0 && costliest != kNotAlike && part <= quota_ + params.item_cost) {
       quota_ = part;
       padded_cost_ = part * parts;
@@ -85,19 +88,20 @@ class Schedule {
     const Sequence& sequence = work.sequence;
     const auto token_at = [&](int position) {
       const int units = max(position - item_start - (padded_cost_ > 0 ? 0 : params.item_cost), 0);
-      return FirstTileToken(work.keys) + min(units << params.unit_shift, RunsOver<kTileTokens>(work.keys)) * kTileTokens;
+      return FirstTileToken(work.keys) +
+             min(units << params.unit_shift, RunsOver<kTileTokens>(work.keys)) * kTileTokens;
     };
     const int columns = sequence.queries.size() * params.group_size - item * kColumns;
-    const Segment segment = {
-        .sequence = sequence,
-        .keys = work.keys,
-        .columns = {index_, kv_head, sequence.queries.begin, item * kColumns, min(columns, kColumns)},
-        .first_token = token_at(position_),
-        .end_token = token_at(stop),
-        .start = position_,
-        .end = stop,
-        .item_start = item_start,
-        .item_end = item_end};
+    const Segment segment = {.sequence = sequence,
+                             .keys = work.keys,
+                             .columns = {index_, kv_head, sequence.queries.begin, item * kColumns,
+                                         min(columns, kColumns)},
+                             .first_token = token_at(position_),
+                             .end_token = token_at(stop),
+                             .start = position_,
+                             .end = stop,
+                             .item_start = item_start,
+                             .item_end = item_end};
     position_ = stop;
     return segment;
   }
@@ -126,18 +130,20 @@ class Schedule {
     const Sequence sequence = ReadSequence(params.call, index);
     const int queries = sequence.queries.size();
     const KeyRange keys = sequence.Keys(params.call, 0, queries - 1, /*in_tail=*/false);
-    const int units = (RunsOver<kTileTokens>(keys) + (1 << params.unit_shift) - 1) >> params.unit_shift;
-    return {sequence, keys,
-            queries > params.max_decode_queries ? 0 : CeilDiv(queries * params.group_size, kColumns),
-            padded_cost_ > 0 ? padded_cost_ : units + params.item_cost};
+    const int units =
+        (RunsOver<kTileTokens>(keys) + (1 << params.unit_shift) - 1) >> params.unit_shift;
+    return {
+        sequence, keys,
+        queries > params.max_decode_queries ? 0 : CeilDiv(queries * params.group_size, kColumns),
+        padded_cost_ > 0 ? padded_cost_ : units + params.item_cost};
   }
 
   int quota_;
   int position_;
   int end_;
   int padded_cost_ = 0;  // Of every item, if they have ranges of their own.
-  int index_ = 0;  // No sequence before this one reaches position_.
-  int start_ = 0;  // Of that sequence.
+  int index_ = 0;        // No sequence before this one reaches position_.
+  int start_ = 0;        // Of that sequence.
 };
 
 }  // namespace kvfold::cuda

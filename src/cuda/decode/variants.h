@@ -20,10 +20,13 @@ struct Variant {
   int value = kAnyCodec;
 
   constexpr int Columns() const { return column_tiles * kTileColumns; }
-  // As many as leave each thread the registers for its accumulators.
-  constexpr int MaxWarps() const {
+  // As many as leave each thread the registers that it needs. Only sm_90's compiler fits the larger
+  // kernels that tightly.
+  constexpr int MaxWarps(int arch) const {
     const int accumulators = dim / 4 * column_tiles;
-    return accumulators <= 32 ? 16 : accumulators <= 64 ? 12 : 8;
+    const int most = accumulators <= 32 && column_tiles == 1 ? 16 : accumulators <= 64 ? 12 : 8;
+    const bool tight = dim >= 128 && (key == kAnyCodec || column_tiles > 1);
+    return tight && arch != 90 && most > 8 ? most - 4 : most;
   }
 };
 

@@ -42,8 +42,9 @@ struct Barrier {
 
   // Arrives, and holds the phase open until bulk copies have brought this many bytes.
   KVFOLD_DEVICE void ArriveExpecting([[maybe_unused]] int bytes) const {
-    KVFOLD_FROM_SM90(asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(address),
-                                  "r"(bytes) : "memory");)
+    KVFOLD_FROM_SM90(
+        asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(address),
+                     "r"(bytes) : "memory");)
   }
 
   KVFOLD_DEVICE void Wait(uint32_t parity) const {
@@ -66,21 +67,24 @@ KVFOLD_DEVICE void CopyBulk([[maybe_unused]] uint32_t destination,
                             [[maybe_unused]] Barrier barrier, [[maybe_unused]] uint64_t l2_policy) {
   KVFOLD_FROM_SM90(asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes"
                                 ".L2::cache_hint [%0], [%1], %2, [%3], %4;" ::"r"(destination),
-                                "l"(source), "r"(bytes), "r"(barrier.address), "l"(l2_policy) : "memory");)
+                                "l"(source), "r"(bytes), "r"(barrier.address),
+                                "l"(l2_policy) : "memory");)
 }
 
 // Orders this thread's writes to shared memory before later bulk copies and wgmma reads.
 KVFOLD_DEVICE void FenceAsync() {
-  KVFOLD_FROM_SM90(asm volatile("fence.proxy.async.shared::cta;" ::: "memory");)
+  KVFOLD_FROM_SM90(asm volatile("fence.proxy.async.shared::cta;" :: : "memory");)
 }
 
 // Lets the next kernel of the stream be launched as soon as there is room for it.
-KVFOLD_DEVICE void AllowNextKernel() { KVFOLD_FROM_SM90(asm volatile("griddepcontrol.launch_dependents;");) }
+KVFOLD_DEVICE void AllowNextKernel() {
+  KVFOLD_FROM_SM90(asm volatile("griddepcontrol.launch_dependents;");)
+}
 
 // A kernel may be launched before its predecessor ends, and must call this before it touches global
 // memory.
 KVFOLD_DEVICE void AwaitPreviousKernel() {
-  KVFOLD_FROM_SM90(asm volatile("griddepcontrol.wait;" ::: "memory");)
+  KVFOLD_FROM_SM90(asm volatile("griddepcontrol.wait;" :: : "memory");)
   AllowNextKernel();
 }
 
@@ -92,8 +96,11 @@ KVFOLD_DEVICE void SyncWarps(int barrier, int warps) {
 // SyncWarps that also tells whether the flag was set in any of their threads.
 KVFOLD_DEVICE bool SyncWarpsAny(int barrier, int warps, bool flag) {
   uint32_t any = flag ? 1 : 0;
-  asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; bar.red.or.pred p, %1, %2, p; selp.u32 %0, 1, 0, p; }"
-               : "+r"(any) : "r"(barrier), "r"(warps * 32) : "memory");
+  asm volatile(
+      "{ .reg .pred p; setp.ne.u32 p, %0, 0; bar.red.or.pred p, %1, %2, p; selp.u32 %0, 1, 0, p; }"
+      : "+r"(any)
+      : "r"(barrier), "r"(warps * 32)
+      : "memory");
   return any != 0;
 }
 

@@ -15,20 +15,29 @@ KVFOLD_DEVICE uint32_t InBlock(uint32_t address, int rank) {
 }
 
 KVFOLD_DEVICE void ArriveInBlock(Barrier barrier, int rank) {
-  asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(InBlock(barrier.address, rank)) : "memory");
+  asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(InBlock(barrier.address, rank))
+               : "memory");
 }
 
 // Arrives there, and holds the phase open until CopyToBlock has brought this many bytes.
 KVFOLD_DEVICE void ArriveInBlockExpecting(Barrier barrier, int rank, int bytes) {
-  asm volatile("mbarrier.arrive.expect_tx.shared::cluster.b64 _, [%0], %1;" ::"r"(InBlock(barrier.address, rank)), "r"(bytes) : "memory");
+  asm volatile("mbarrier.arrive.expect_tx.shared::cluster.b64 _, [%0], %1;" ::"r"(
+                   InBlock(barrier.address, rank)),
+               "r"(bytes)
+               : "memory");
 }
 
 KVFOLD_DEVICE void CopyToBlock(uint32_t address, int bytes, Barrier barrier, int rank) {
-  asm volatile("cp.async.bulk.shared::cluster.shared::cta.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(InBlock(address, rank)),
-               "r"(address), "r"(bytes), "r"(InBlock(barrier.address, rank)) : "memory");
+  asm volatile(
+      "cp.async.bulk.shared::cluster.shared::cta.mbarrier::complete_tx::bytes [%0], [%1], %2, "
+      "[%3];" ::"r"(InBlock(address, rank)),
+      "r"(address), "r"(bytes), "r"(InBlock(barrier.address, rank))
+      : "memory");
 }
 
-KVFOLD_DEVICE void SyncCluster() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
+KVFOLD_DEVICE void SyncCluster() {
+  asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
+}
 
 }  // namespace kvfold::cuda
 

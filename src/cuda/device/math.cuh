@@ -13,6 +13,12 @@
 
 namespace kvfold::cuda {
 
+#ifdef __CUDA_ARCH__
+inline constexpr int kArch = __CUDA_ARCH__ / 10;
+#else
+inline constexpr int kArch = 0;
+#endif
+
 inline constexpr float kLog2E = 1.4426950408889634F;
 inline constexpr float kLn2 = 0.6931471805599453F;
 
@@ -90,12 +96,13 @@ KVFOLD_DEVICE uint32_t Bf16Remainder(float low, float high) {
 //   c: columns 2t and 2t + 1 of row g, then of row g + 8
 template <Operand kType = Operand::kF16>
 KVFOLD_DEVICE void Mma(float (&c)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
-#define KVFOLD_MMA(type)                                                                      \
-  asm volatile("mma.sync.aligned.m16n8k16.row.col.f32." type "." type ".f32 "                 \
-               "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"              \
-               : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])                               \
+#define KVFOLD_MMA(type)                                                         \
+  asm volatile("mma.sync.aligned.m16n8k16.row.col.f32." type "." type            \
+               ".f32 "                                                           \
+               "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+               : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])                  \
                : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
-  if constexpr (kType == Operand::kF16) {
+  if constexpr (kType == Operand::kF16) {  // NOLINT(bugprone-branch-clone): the strings differ.
     KVFOLD_MMA("f16");
   } else {
     KVFOLD_MMA("bf16");
@@ -105,10 +112,11 @@ KVFOLD_DEVICE void Mma(float (&c)[4], const uint32_t (&a)[4], uint32_t b0, uint3
 
 // Mma over 8 columns of a. Its b is one register, so it can be one of a's without a move.
 KVFOLD_DEVICE void HalfMma(float (&c)[4], uint32_t a0, uint32_t a1, uint32_t b) {
-  asm volatile("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 "
-               "{%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};"
-               : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
-               : "r"(a0), "r"(a1), "r"(b));
+  asm volatile(
+      "mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 "
+      "{%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};"
+      : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
+      : "r"(a0), "r"(a1), "r"(b));
 }
 
 // Transposes an 8x8 matrix of pairs, which turns half of one MMA's result into the next one's b.

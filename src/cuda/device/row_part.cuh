@@ -38,7 +38,9 @@ class RowPart {
     } else if (dtype == DType::kF16) {
       fill([&](int i) { return HalfToFloat(words_[i / 2] >> i % 2 * 16); });
     } else {
-      fill([&](int i) { return __uint_as_float(i % 2 == 0 ? words_[i / 2] << 16 : words_[i / 2] & 0xFFFF0000U); });
+      fill([&](int i) {
+        return __uint_as_float(i % 2 == 0 ? words_[i / 2] << 16 : words_[i / 2] & 0xFFFF0000U);
+      });
     }
   }
 

@@ -54,7 +54,8 @@ KVFOLD_DEVICE Run<kBytes> LoadRun(Place place, int skipped_bits = 0) {
 // Reads from a multiple of 16, or of 8 for a run of 8 bytes.
 template <int kBytes>
 KVFOLD_DEVICE Run<kBytes> LoadAlignedRun(uint32_t address) {
-  if constexpr (kBytes == 8) return BitCast<Run<kBytes>>(Shared<uint2>(address));
+  if constexpr (kBytes == 8)
+    return BitCast<Run<kBytes>>(Shared<uint2>(address));
   else {
     uint4 pieces[kBytes / 16];
 #pragma unroll

@@ -18,9 +18,19 @@ KVFOLD_DEVICE int Lane() { return static_cast<int>(threadIdx.x % kLanes); }
 // Tells the compiler that x is the same in every lane. That also stops it from computing x again
 // inside a loop to save a register.
 template <typename T>
-KVFOLD_DEVICE T Uniform(T x) { return __shfl_sync(kAllLanes, x, 0); }
+KVFOLD_DEVICE T Uniform(T x) {
+  return __shfl_sync(kAllLanes, x, 0);
+}
 
 KVFOLD_DEVICE int Warp() { return Uniform(static_cast<int>(threadIdx.x / kLanes)); }
+
+KVFOLD_DEVICE bool Any(bool condition) { return __any_sync(kAllLanes, condition ? 1 : 0) != 0; }
+
+// a || b || ..., without the branches.
+template <typename... Bools>
+KVFOLD_DEVICE bool AnyOf(Bools... conditions) {
+  return (static_cast<int>(conditions) | ...) != 0;
+}
 
 // The g and t of a lane in an MMA.
 KVFOLD_DEVICE int LaneRow() { return Lane() / 4; }
@@ -41,8 +51,8 @@ KVFOLD_DEVICE float Max(float x, int first, int end) {
   return Reduce(x, first, end, [](float a, float b) { return fmaxf(a, b); });
 }
 
-// Each lane has the cost of one of 32 consecutive things, the first of which has that index and start.
-// Moves both past those that end at or before `position`, and tells whether all of them did.
+// Each lane has the cost of one of 32 consecutive things, the first of which has that index and
+// start. Moves both past those that end at or before `position`, and tells whether all of them did.
 template <typename Cost>
 KVFOLD_DEVICE bool SkipFinished(Cost cost, Cost position, Cost& start, int& index) {
   for (int step = 1; step < kLanes; step *= 2) {

@@ -1,4 +1,5 @@
-// A consumer warp: the softmax and the weighted sums of 16 columns, which are the rows of its products.
+// A consumer warp: the softmax and the weighted sums of 16 columns, which are the rows of its
+// products.
 #ifndef SRC_CUDA_PREFILL_CONSUMER_CUH_
 #define SRC_CUDA_PREFILL_CONSUMER_CUH_
 
@@ -19,7 +20,8 @@ namespace kvfold::cuda {
 template <PrefillShape kShape>
 class Consumer {
  public:
-  KVFOLD_DEVICE Consumer(const PrefillParams& params, const PrefillSegment& segment, uint32_t shared, int warp)
+  KVFOLD_DEVICE Consumer(const PrefillParams& params, const PrefillSegment& segment,
+                         uint32_t shared, int warp)
       : params_(params), call_(params.call), segment_(segment), shared_(shared), warp_(warp) {}
 
   KVFOLD_DEVICE void Run(StageRing<kShape>& stages) {
@@ -30,11 +32,12 @@ class Consumer {
       const int end = Uniform(segment_.phases[i].end_token);
       if (first == end) continue;
       if (!idle) WriteQueries(/*in_tail=*/i == 1);
-      const KeyRange plain = PlainKeys(segment_.phases[i].keys);
+      const KeyRange common = CommonKeys(segment_.phases[i].keys);
 #pragma unroll 1
       for (int token = first; token < end; token += kKeys, stages.Advance()) {
         stages.AwaitFull();
-        if (!idle) [[likely]] Attend(stages, token, i, token < plain.begin || token + kKeys > plain.end);
+        if (!idle) [[likely]]
+          Attend(stages, token, i, token < common.begin || token + kKeys > common.end);
         stages.Release();
       }
       if (i == 0 && !idle) LeaveValueCodec();
@@ -55,7 +58,9 @@ class Consumer {
   static constexpr float kCeiling = 15;
 
   // The first of the warps that multiply together.
-  KVFOLD_DEVICE int FirstPartner() const { return kShape.warpgroups ? warp_ & -kWarpgroupWarps : warp_; }
+  KVFOLD_DEVICE int FirstPartner() const {
+    return kShape.warpgroups ? warp_ & -kWarpgroupWarps : warp_;
+  }
   KVFOLD_DEVICE uint32_t QueriesOf(int warp) const {
     return shared_ + params_.queries_offset + RowOffset<kDim>(warp * kConsumerColumns);
   }
@@ -74,13 +79,14 @@ class Consumer {
     }
   }
 
-  // The keys whose logits are just scaled dot products, for all of the warp's columns.
-  KVFOLD_DEVICE KeyRange PlainKeys(KeyRange keys) const {
-    if (call_.softcap > 0 || call_.alibi != nullptr) return {};
+  // The keys that all of the warp's columns see.
+  KVFOLD_DEVICE KeyRange CommonKeys(KeyRange keys) const {
     const auto position = [&](int column) {
-      return segment_.sequence.Position(OwnerOf(params_, segment_.columns, FirstColumn(warp_) + column).query);
+      return segment_.sequence.Position(
+          OwnerOf(params_, segment_.columns, FirstColumn(warp_) + column).query);
     };
-    const KeyRange common = call_.VisibleKeys(position(kConsumerColumns - 1), position(0), keys.end);
+    const KeyRange common =
+        call_.VisibleKeys(position(kConsumerColumns - 1), position(0), keys.end);
     return {Uniform(max(common.begin, keys.begin)), Uniform(common.end)};
   }
 
@@ -115,32 +121,37 @@ class Consumer {
     return peak;
   }
 
-  // Of a key (side 0) or a value, counted from this lane's first. Volatile, as the rare code that asks
-  // has no registers to keep it in.
+  // Of a key (side 0) or a value, counted from this lane's first. Volatile, as the rare code that
+  // asks has no registers to keep it in.
   static KVFOLD_DEVICE float RangeFactorOf(const Stages& stage, int side, int key) {
     return Shared<volatile float>(stage.Factors(side) + 4 * (key + 2 * LaneInRow()));
   }
 
-  KVFOLD_DEVICE void Attend(const Stages& stage, int token, int phase, bool special) {
-    const float4 some = Shared<float4>(stage.Factors(0) + 16 * (Lane() % (kKeys / 2)));
+  KVFOLD_DEVICE void Attend(const Stages& stage, int token, int phase, bool masked) {
     Scores scores;
     Product::Score(QueriesOf(FirstPartner()), stage.Matrix(0), scores);
-    const bool scaled = __any_sync(kAllLanes, some.x != 1 || some.y != 1 || some.z != 1 || some.w != 1) != 0;
-
+    const float4 some = Shared<float4>(stage.Factors(0) + 16 * (Lane() % (kKeys / 2)));
     float factors[2] = {factors_[0], factors_[1]};
     float peaks[2] = {Peak(scores, 0) * factors[0], Peak(scores, 1) * factors[1]};
-    const bool huge = !(fabsf(peaks[0]) < kLargestPlainLogit && fabsf(peaks[1]) < kLargestPlainLogit);
-    const bool rises = peaks[0] - references_[0] > kCeiling || peaks[1] - references_[1] > kCeiling;
-    if (__any_sync(kAllLanes, special || scaled || huge || rises)) [[unlikely]] {
-      if (__any_sync(kAllLanes, special || scaled || huge)) {
-        MakeLogits(stage, token, segment_.phases[phase].keys, scaled, scores);
+    const bool sees_factor = AnyOf(some.x != 1, some.y != 1, some.z != 1, some.w != 1);
+    const bool huge = !(MaxOrNan(fabsf(peaks[0]), fabsf(peaks[1])) < kLargestPlainLogit);
+    const bool special =
+        AnyOf(call_.softcap > 0, call_.alibi != nullptr, masked, sees_factor, huge);
+    const auto rises = [&] {
+      return fmaxf(peaks[0] - references_[0], peaks[1] - references_[1]) > kCeiling;
+    };
+    bool scaled = false;
+    if (Any(AnyOf(special, rises()))) [[unlikely]] {
+      scaled = Any(sees_factor);
+      if (Any(special)) {
+        MakeLogits(stage, token, segment_.phases[phase].keys, scaled, masked, scores);
 #pragma unroll
         for (int row = 0; row < 2; ++row) {
           factors[row] = 1;
           peaks[row] = Peak(scores, row);
         }
       }
-      RaiseReferences(peaks);
+      if (Any(rises())) RaiseReferences(peaks);
     }
 
     typename Product::Weights weights;
@@ -164,7 +175,8 @@ class Consumer {
 
   // A value's range factor goes into its weight, as a term of its logit.
   // oracle[attend-score-order]
-  KVFOLD_DEVICE void MakeLogits(const Stages& stage, int token, KeyRange keys, bool scaled, Scores& scores) const {
+  KVFOLD_DEVICE void MakeLogits(const Stages& stage, int token, KeyRange keys, bool scaled,
+                                bool masked, Scores& scores) const {
     const int first_key = token + 2 * LaneInRow();
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
@@ -179,16 +191,23 @@ class Consumer {
       const ColumnOwner owner = OwnerOf(params_, segment_.columns, Column(row));
       const int query = segment_.sequence.Position(owner.query);
       change([&](float dot, int) { return __fmul_rn(dot, factors_[row]); });
-      if (scaled) change([&](float logit, int key) { return logit * RangeFactorOf(stage, 0, key); });
+      if (scaled)
+        change([&](float logit, int key) { return logit * RangeFactorOf(stage, 0, key); });
       if (call_.softcap > 0) change([&](float logit, int) { return Softcap(call_, logit); });
       if (call_.alibi != nullptr) {
         const float slope = AlibiSlope(call_, owner.query_head);
         const auto distance = static_cast<float>(first_key - query);
-        change([&](float logit, int key) { return Alibi(logit, slope, distance + static_cast<float>(key)); });
+        change([&](float logit, int key) {
+          return Alibi(logit, slope, distance + static_cast<float>(key));
+        });
       }
-      const KeyRange visible = VisibleFrom(call_, query, keys, first_key);
-      change([&](float logit, int key) { return Mask(logit, key, visible); });
-      if (scaled) change([&](float logit, int key) { return logit + Log2(RangeFactorOf(stage, 1, key)); });
+      change([&](float logit, int) { return Saturate(logit, kLogitLimit); });
+      if (masked) {
+        const KeyRange visible = VisibleFrom(call_, query, keys, first_key);
+        change([&](float logit, int key) { return Mask(logit, key, visible); });
+      }
+      if (scaled)
+        change([&](float logit, int key) { return logit + Log2(RangeFactorOf(stage, 1, key)); });
     }
   }
 
@@ -210,12 +229,14 @@ class Consumer {
     float factor = side.Scale(segment_.columns.kv_head);
     if constexpr (kDim >= kTurboBlockDim) {
       if (side.layout.family == Family::kTurbo) {
-        Unrolled<2 * kDim / kTurboBlockDim>([&](auto i) { RotateOut(sums_ + i / 2 * (kTurboBlockDim / 8), i % 2); });
+        Unrolled<2 * kDim / kTurboBlockDim>(
+            [&](auto i) { RotateOut(sums_ + i / 2 * (kTurboBlockDim / 8), i % 2); });
         factor = rsqrtf(kTurboBlockDim);
       }
     }
     if (factor == 1) return;
-    // The references must go on following the largest weight times value, as the tail may come next.
+    // The references must go on following the largest weight times value, as the tail may come
+    // next.
     const float power = RangeFactor(factor);
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
@@ -226,14 +247,19 @@ class Consumer {
     for (int i = 0; i < kDim / 2; ++i) sums_[i / 4][i % 4] *= factor * Inverse(power);
   }
 
-  // One block of eight rows goes through the place of the warp's queries, where a row can have the whole warp.
-  // oracle[turbo-unrotate]
+  // One block of eight rows goes through the place of the warp's queries, where a row can have the
+  // whole warp. oracle[turbo-unrotate]
   KVFOLD_DEVICE void RotateOut(float (*octets)[4], int half) const {
-    const auto address = [&](int row, int dim) { return QueriesOf(warp_) + 4 * (row * kTurboBlockDim + (dim ^ 8 * row)); };
-    const auto pair = [&](int i) -> float2& { return Shared<float2>(address(LaneRow(), 8 * i + 2 * LaneInRow())); };
+    const auto address = [&](int row, int dim) {
+      return QueriesOf(warp_) + 4 * (row * kTurboBlockDim + (dim ^ 8 * row));
+    };
+    const auto pair = [&](int i) -> float2& {
+      return Shared<float2>(address(LaneRow(), 8 * i + 2 * LaneInRow()));
+    };
     SyncPartners();
 #pragma unroll
-    for (int i = 0; i < kTurboBlockDim / 8; ++i) pair(i) = {octets[i][2 * half], octets[i][2 * half + 1]};
+    for (int i = 0; i < kTurboBlockDim / 8; ++i)
+      pair(i) = {octets[i][2 * half], octets[i][2 * half + 1]};
     __syncwarp();
 #pragma unroll 1
     for (int row = 0; row < 8; ++row) {
@@ -270,15 +296,19 @@ class Consumer {
   KVFOLD_DEVICE void WriteFirstRow(int column, float weights) const {
     const auto write_all = [&](float factor, auto write_pair) {
 #pragma unroll
-      for (int i = 0; i < kDim / 8; ++i) write_pair(8 * i + 2 * LaneInRow(), sums_[i][0] * factor, sums_[i][1] * factor);
+      for (int i = 0; i < kDim / 8; ++i)
+        write_pair(8 * i + 2 * LaneInRow(), sums_[i][0] * factor, sums_[i][1] * factor);
     };
     if (segment_.opens_item && segment_.closes_item) {
       const ColumnOwner owner = OwnerOf(params_, segment_.columns, column);
       const float factor = Normalize(call_, owner, references_[0], weights, LaneInRow() == 0);
       WriteRow(call_, owner, [&](auto write_pair) { write_all(factor, write_pair); });
     } else {
-      float* partial = params_.PartialOf(0, RangeOf<kShape>(), segment_.opens_item) + PartialFloats(column, kDim);
-      const auto write_pair = [&](int dim, float a, float b) { *reinterpret_cast<float2*>(partial + dim) = {a, b}; };
+      float* partial = params_.PartialOf(0, RangeOf<kShape>(), segment_.opens_item) +
+                       PartialFloats(column, kDim);
+      const auto write_pair = [&](int dim, float a, float b) {
+        *reinterpret_cast<float2*>(partial + dim) = {a, b};
+      };
       write_all(1, write_pair);
       if (LaneInRow() == 0) write_pair(kDim, references_[0], weights);
     }

@@ -1,8 +1,8 @@
 // Expands one vector to a row of f16, still in its codec's basis. Lanes r, r + 8, r + 16 and r + 24
 // share a vector, so that eight neighbouring lanes write one block of octets.
 //
-// Each function gives the power of two that the row must be multiplied by: 1, unless the vector is too
-// large or too small for f16.
+// Each function gives the power of two that the row must be multiplied by: 1, unless the vector is
+// too large or too small for f16.
 #ifndef SRC_CUDA_PREFILL_EXPAND_CUH_
 #define SRC_CUDA_PREFILL_EXPAND_CUH_
 
@@ -17,8 +17,8 @@ namespace kvfold::cuda {
 
 KVFOLD_DEVICE int Quarter() { return Lane() / 8; }
 
-// Brings a peak just into the range where f16 is precise. The factor stays above 2^-80, so that sums of
-// its inverse stay finite.
+// Brings a peak just into the range where f16 is precise. The factor stays above 2^-80, so that
+// sums of its inverse stay finite.
 KVFOLD_DEVICE float RangeFactor(float peak) {
   const int exponent = static_cast<int>(__float_as_uint(peak) >> 23) - 127;
   const int excess = max(exponent - min(max(exponent, -10), 14), -80);
@@ -47,7 +47,8 @@ struct Quarters {
       peaks = __hmax2(peaks, __habs2(BitCast<__nv_bfloat162>(pair)));
       return pair;
     });
-    const float factor = RangeFactor(Max(fmaxf(__low2float(peaks), __high2float(peaks)), 8, kLanes));
+    const float factor =
+        RangeFactor(Max(fmaxf(__low2float(peaks), __high2float(peaks)), 8, kLanes));
     const __nv_bfloat162 inverse = __float2bfloat162_rn(Inverse(factor));
     Map([&](uint32_t pair, int, int) {
       const auto scaled = BitCast<uint32_t>(__hmul2(BitCast<__nv_bfloat162>(pair), inverse));
@@ -56,18 +57,20 @@ struct Quarters {
     return factor;
   }
 
-  // Tensor cores are busy with the consumers, so this is summed in f16, in short chains.
+  // Of this lane's elements. Tensor cores are busy with the consumers, so it is summed in f16, in
+  // short chains.
   KVFOLD_DEVICE float SumOfSquares() {
     constexpr int kChains = kChunks * kPairs / 4;
     __half2 chains[kChains] = {};
     Map([&](uint32_t pair, int, int i) {
-      chains[i % kChains] = __hfma2(BitCast<__half2>(pair), BitCast<__half2>(pair), chains[i % kChains]);
+      chains[i % kChains] =
+          __hfma2(BitCast<__half2>(pair), BitCast<__half2>(pair), chains[i % kChains]);
       return pair;
     });
     float sum = 0;
 #pragma unroll
     for (int i = 0; i < kChains; ++i) sum += __low2float(chains[i]) + __high2float(chains[i]);
-    return Sum(sum, 8, kLanes);
+    return sum;
   }
 
   KVFOLD_DEVICE void Write(uint32_t row) const {
@@ -83,7 +86,8 @@ struct Quarters {
 // oracle[mse-read]
 // oracle[minmax-read]
 template <Family kFamily, int kDim, int kChunk>
-KVFOLD_DEVICE float ApplyScales(const Source& source, Place vector, Quarters<kDim, kChunk>& x) {
+KVFOLD_DEVICE float ApplyScales(const Source& source, Place vector, float squares,
+                                Quarters<kDim, kChunk>& x) {
   constexpr bool kScaledByChunk = kFamily == Family::kBlockInt || kFamily == Family::kTurbo;
   constexpr int kBlocks = kScaledByChunk ? kDim / kChunk : 1;
   float gains[kBlocks];
@@ -95,7 +99,7 @@ KVFOLD_DEVICE float ApplyScales(const Source& source, Place vector, Quarters<kDi
     if constexpr (kFamily == Family::kMse) {
       // The reader repeats a short vector to fill a chunk.
       const float share = static_cast<float>(min(source.coded_dim, kChunk)) / kChunk;
-      gains[block] *= InverseSqrt(x.SumOfSquares() * share);
+      gains[block] *= InverseSqrt(squares * share);
     }
     peak = fmaxf(peak, fabsf(gains[block]));
   }
@@ -111,7 +115,9 @@ KVFOLD_DEVICE float ApplyScales(const Source& source, Place vector, Quarters<kDi
     const __half2 rounded = __float2half2_rn(gain);
     const auto levels = BitCast<__half2>(pair);
     // Other gains are f16 already. Rounding this one would scale a whole logit.
-    const __half2 rest = kFamily == Family::kMse ? __hmul2(levels, __float2half2_rn(gain - __low2float(rounded))) : offset;
+    const __half2 rest = kFamily == Family::kMse
+                             ? __hmul2(levels, __float2half2_rn(gain - __low2float(rounded)))
+                             : offset;
     return BitCast<uint32_t>(__hfma2(levels, rounded, rest));
   });
   return factor;
@@ -119,8 +125,8 @@ KVFOLD_DEVICE float ApplyScales(const Source& source, Place vector, Quarters<kDi
 
 // Several vectors go step by step together, as a producer has no other warp to hide its latencies.
 template <typename VectorReader, int kDim, int kCount>
-KVFOLD_DEVICE void ExpandPacked(const Source& source, const Place (&vectors)[kCount], const uint32_t (&rows)[kCount],
-                                float (&factors)[kCount]) {
+KVFOLD_DEVICE void ExpandPacked(const Source& source, const Place (&vectors)[kCount],
+                                const uint32_t (&rows)[kCount], float (&factors)[kCount]) {
   constexpr Family kFamily = VectorReader::kFamily;
   constexpr int kChunk = ChunkDim(kFamily, kDim);
   Quarters<kDim, kChunk> x[kCount];
@@ -128,21 +134,33 @@ KVFOLD_DEVICE void ExpandPacked(const Source& source, const Place (&vectors)[kCo
   for (int chunk = 0; chunk < kDim / kChunk; ++chunk) {
     if (chunk > 0 && chunk * kChunk >= source.coded_dim) break;
 #pragma unroll
-    for (int i = 0; i < kCount; ++i) ReadQuarter<VectorReader, kChunk>(source, vectors[i], chunk, Quarter(), x[i].pairs[chunk]);
+    for (int i = 0; i < kCount; ++i)
+      ReadQuarter<VectorReader, kChunk>(source, vectors[i], chunk, Quarter(), x[i].pairs[chunk]);
+  }
+  float squares[kCount] = {};
+  if constexpr (kFamily == Family::kMse) {
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) squares[i] = x[i].SumOfSquares();
+#pragma unroll
+    for (int i = 0; i < 2 * kCount; ++i)
+      squares[i % kCount] += __shfl_xor_sync(kAllLanes, squares[i % kCount], 8 << i / kCount);
   }
 #pragma unroll
   for (int i = 0; i < kCount; ++i) {
     factors[i] = 1;
     if constexpr (kFamily == Family::kBf16) factors[i] = x[i].FromBf16();
-    if constexpr (!IsFloat(kFamily)) factors[i] = ApplyScales<kFamily>(source, vectors[i], x[i]);
+    if constexpr (!IsFloat(kFamily))
+      factors[i] = ApplyScales<kFamily>(source, vectors[i], squares[i], x[i]);
   }
 #pragma unroll
   for (int i = 0; i < kCount; ++i) x[i].Write(rows[i]);
 }
 
-// Calls expand(vectors, rows, factors) on both vectors at once, or if registers are short on one at a time.
+// Calls expand(vectors, rows, factors) on both vectors at once, or if registers are short on one at
+// a time.
 template <bool kAtOnce, typename Vector, typename Expand>
-KVFOLD_DEVICE void ExpandBoth(const Vector (&vectors)[2], const uint32_t (&rows)[2], float (&factors)[2], Expand expand) {
+KVFOLD_DEVICE void ExpandBoth(const Vector (&vectors)[2], const uint32_t (&rows)[2],
+                              float (&factors)[2], Expand expand) {
   if constexpr (kAtOnce) {
     expand(vectors, rows, factors);
   } else {
@@ -160,13 +178,15 @@ KVFOLD_DEVICE void ExpandBoth(const Vector (&vectors)[2], const uint32_t (&rows)
 
 // Vectors of the exact tail, if they are of 16-bit elements in whole aligned octets.
 template <int kDim, int kCount>
-KVFOLD_DEVICE void ExpandAligned(DType dtype, int head_dim, const std::byte* const (&vectors)[kCount],
+KVFOLD_DEVICE void ExpandAligned(DType dtype, int head_dim,
+                                 const std::byte* const (&vectors)[kCount],
                                  const uint32_t (&rows)[kCount], float (&factors)[kCount]) {
   Quarters<kDim, 32> x[kCount];
 #pragma unroll
   for (int i = 0; i < kCount * kDim / 32; ++i) {
     const int octet = i / kCount * 4 + Quarter();
-    const uint4 pairs = 8 * octet < head_dim ? reinterpret_cast<const uint4*>(vectors[i % kCount])[octet] : uint4{};
+    const uint4 pairs =
+        8 * octet < head_dim ? reinterpret_cast<const uint4*>(vectors[i % kCount])[octet] : uint4{};
     memcpy(x[i % kCount].pairs[i / kCount], &pairs, sizeof(pairs));
   }
 #pragma unroll
@@ -181,13 +201,17 @@ template <int kDim>
 KVFOLD_DEVICE float ExpandAny(const std::byte* vector, DType dtype, int head_dim, uint32_t row) {
   float peak = 0;
 #pragma unroll 1
-  for (int dim = Quarter(); dim < head_dim; dim += 4) peak = fmaxf(peak, fabsf(ReadFloat(vector, dtype, dim)));
+  for (int dim = Quarter(); dim < head_dim; dim += 4)
+    peak = fmaxf(peak, fabsf(ReadFloat(vector, dtype, dim)));
   const float factor = RangeFactor(Max(peak, 8, kLanes));
-  const auto element = [&](int dim) { return dim < head_dim ? ReadFloat(vector, dtype, dim) * Inverse(factor) : 0; };
+  const auto element = [&](int dim) {
+    return dim < head_dim ? ReadFloat(vector, dtype, dim) * Inverse(factor) : 0;
+  };
 #pragma unroll 1
   for (int octet = 0; octet < kDim / 8; ++octet) {
     const int dim = 8 * octet + 2 * Quarter();
-    Shared<uint32_t>(row + octet * kOctetStride + 4 * Quarter()) = PackPair(element(dim), element(dim + 1));
+    Shared<uint32_t>(row + octet * kOctetStride + 4 * Quarter()) =
+        PackPair(element(dim), element(dim + 1));
   }
   return factor;
 }

@@ -1,6 +1,7 @@
-// What the prefill kernel is told. Producer warps decode tiles into stages of f16 keys and values, and
-// consumer warps attend to those, 16 columns each. With wgmma the producers of one block could not keep
-// up, so two blocks take a range together: one decodes the keys and the other the values, for both.
+// What the prefill kernel is told. Producer warps decode tiles into stages of f16 keys and values,
+// and consumer warps attend to those, 16 columns each. With wgmma the producers of one block could
+// not keep up, so two blocks take a range together: one decodes the keys and the other the values,
+// for both.
 #ifndef SRC_CUDA_PREFILL_PARAMS_H_
 #define SRC_CUDA_PREFILL_PARAMS_H_
 
@@ -24,7 +25,9 @@ struct PrefillShape {
 
   constexpr int Blocks() const { return warpgroups ? 2 : 1; }
   constexpr int StageKeys() const { return warpgroups && dim <= 128 ? 64 : 32; }
-  constexpr int MaxConsumerWarps() const { return dim > 128 ? (warpgroups ? 8 : 4) : (warpgroups ? 12 : 8); }
+  constexpr int MaxConsumerWarps() const {
+    return dim > 128 ? (warpgroups ? 8 : 4) : (warpgroups ? 12 : 8);
+  }
 
   // A stage holds f16 keys, f16 values, and an f32 range factor for each.
   constexpr int MatrixBytes() const { return StageKeys() * dim * 2; }

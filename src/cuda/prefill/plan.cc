@@ -21,8 +21,10 @@ constexpr auto kDepths = std::to_array<std::pair<int, int>>(
 int LayOutSharedMemory(PrefillParams& params, const PrefillShape& shape) {
   params.stages_offset = params.tiles.table_bytes;
   params.queries_offset = params.stages_offset + params.stages * shape.StageBytes();
-  params.rings_offset = params.queries_offset + params.consumer_warps * kConsumerColumns * shape.dim * 2;
-  params.control_offset = params.rings_offset + kProducerWarps * params.packed_stages * params.tiles.stage_bytes;
+  params.rings_offset =
+      params.queries_offset + params.consumer_warps * kConsumerColumns * shape.dim * 2;
+  params.control_offset =
+      params.rings_offset + kProducerWarps * params.packed_stages * params.tiles.stage_bytes;
   return params.control_offset + kPrefillControlBytes;
 }
 
@@ -51,9 +53,10 @@ std::optional<PrefillPlan> PlanPrefill(const AttendCall& call, const Gpu& gpu) {
   const int max_decode_queries = std::max(kMaxDecodeColumns / call.GroupSize(), 1);
   if (call.query_starts == nullptr || call.tokens <= max_decode_queries) return std::nullopt;
   const int dim = std::max(call.cache.key.layout.coded_dim, call.cache.value.layout.coded_dim);
-  const auto* const shape = std::ranges::find_if(kPrefillShapes, [&](const PrefillShape& candidate) {
-    return dim <= candidate.dim && candidate.warpgroups == gpu.HasWarpgroups();
-  });
+  const auto* const shape =
+      std::ranges::find_if(kPrefillShapes, [&](const PrefillShape& candidate) {
+        return dim <= candidate.dim && candidate.warpgroups == gpu.HasWarpgroups();
+      });
   if (shape == kPrefillShapes.end()) return std::nullopt;
 
   PrefillPlan plan = {};
@@ -65,7 +68,8 @@ std::optional<PrefillPlan> PlanPrefill(const AttendCall& call, const Gpu& gpu) {
   params.tiles = PlanTiles(call.cache, shape->dim, /*crew=*/1, Reuse::kAgain, gpu);
   if (shape->Blocks() > 1) {  // Each block has only its own side's table.
     TileLayout& tiles = params.tiles;
-    tiles.table_bytes = std::max(tiles.value.table_offset, tiles.table_bytes - tiles.value.table_offset);
+    tiles.table_bytes =
+        std::max(tiles.value.table_offset, tiles.table_bytes - tiles.value.table_offset);
     tiles.value.table_offset = 0;
   }
   params.dim = shape->dim;
@@ -84,8 +88,9 @@ std::optional<PrefillPlan> PlanPrefill(const AttendCall& call, const Gpu& gpu) {
 }
 
 std::string PrefillPlan::Name() const {
-  return absl::StrFormat("prefill %s d%d n%d, %s, %d stages", kPrefillShapes[shape].warpgroups ? "wgmma" : "mma",
-                         params.dim, params.columns, NameOf(params.tiles.copy), params.stages);
+  return absl::StrFormat("prefill %s d%d n%d, %s, %d stages",
+                         kPrefillShapes[shape].warpgroups ? "wgmma" : "mma", params.dim,
+                         params.columns, NameOf(params.tiles.copy), params.stages);
 }
 
 }  // namespace kvfold::cuda

@@ -20,8 +20,8 @@ struct PrefillPlan {
   std::string Name() const;
 };
 
-// Nothing if no sequence can be long enough, or if no kernel fits the head size into this GPU's shared
-// memory. The decode kernel then takes every sequence.
+// Nothing if no sequence can be long enough, or if no kernel fits the head size into this GPU's
+// shared memory. The decode kernel then takes every sequence.
 std::optional<PrefillPlan> PlanPrefill(const AttendCall& call, const Gpu& gpu);
 
 }  // namespace kvfold::cuda

@@ -1,6 +1,6 @@
-// Attention for sequences with many queries, which is bound by arithmetic. Producer warps decode packed
-// tiles into shared memory while consumer warps keep the tensor cores busy, so no decoded copy of the
-// cache ever exists in global memory.
+// Attention for sequences with many queries, which is bound by arithmetic. Producer warps decode
+// packed tiles into shared memory while consumer warps keep the tensor cores busy, so no decoded
+// copy of the cache ever exists in global memory.
 #include <array>
 #include <cstdint>
 #include <utility>
@@ -18,9 +18,8 @@ namespace {
 template <PrefillShape kShape>
 class Block {
  public:
-  static constexpr int kWarps = kProducerWarps + kShape.MaxConsumerWarps();
-
-  KVFOLD_DEVICE Block(const PrefillParams& params, uint32_t shared) : params_(params), shared_(shared) {}
+  KVFOLD_DEVICE Block(const PrefillParams& params, uint32_t shared)
+      : params_(params), shared_(shared) {}
 
   KVFOLD_DEVICE void Run() const {
     const Cache& cache = params_.call.cache;
@@ -75,7 +74,8 @@ class Block {
 
   // Null but for the one thread of a range that writes it.
   KVFOLD_DEVICE SplitItem* Record() const {
-    return threadIdx.x == 0 && RankOf<kShape>() == 0 ? params_.split_items + RangeOf<kShape>() : nullptr;
+    return threadIdx.x == 0 && RankOf<kShape>() == 0 ? params_.split_items + RangeOf<kShape>()
+                                                     : nullptr;
   }
 
   // Null when the block's range is done.
@@ -115,20 +115,40 @@ class Block {
   uint32_t shared_;
 };
 
-template <int kDim, bool kWarpgroups>
-__global__ __launch_bounds__(Block<PrefillShape{kDim, kWarpgroups}>::kWarps* kLanes, 1) void PrefillKernel(
-    const __grid_constant__ PrefillParams params) {
+template <PrefillShape kShape>
+KVFOLD_DEVICE void RunBlock(const PrefillParams& params) {
   extern __shared__ uint4 shared_memory[];  // NOLINT(bugprone-dynamic-static-initializers)
-  // The planner never picks a kernel that the architecture cannot have.
-  if constexpr (!kWarpgroups || kHasWarpgroups) {
-    Block<PrefillShape{kDim, kWarpgroups}>(params, Uniform(SharedAddress(shared_memory))).Run();
+  Block<kShape>(params, Uniform(SharedAddress(shared_memory))).Run();
+}
+
+template <int kDim, int kThreads>
+__global__ __launch_bounds__(kThreads,
+                             1) void PrefillKernel(const __grid_constant__ PrefillParams params) {
+  RunBlock<PrefillShape{kDim, false}>(params);
+}
+
+// Empty but on sm_90a, the only place where the planner picks it.
+template <int kDim, int kThreads>
+__global__ __launch_bounds__(kThreads, 1) void WarpgroupPrefillKernel(
+    const __grid_constant__ PrefillParams params) {
+  if constexpr (kHasWarpgroups) RunBlock<PrefillShape{kDim, true}>(params);
+}
+
+template <size_t kIndex>
+Kernel<PrefillParams> KernelAt() {
+  constexpr PrefillShape kShape = kPrefillShapes[kIndex];
+  constexpr int kThreads = (kProducerWarps + kShape.MaxConsumerWarps()) * kLanes;
+  if constexpr (kShape.warpgroups) {
+    return KernelOf<PrefillParams, WarpgroupPrefillKernel<kShape.dim, kThreads>>();
+  } else {
+    return KernelOf<PrefillParams, PrefillKernel<kShape.dim, kThreads>>();
   }
 }
 
 template <size_t... kIndex>
 Kernel<PrefillParams> KernelOfShape(int shape, std::index_sequence<kIndex...> /*all*/) {
-  const std::array kernels = {KernelOf<PrefillParams, PrefillKernel<kPrefillShapes[kIndex].dim, kPrefillShapes[kIndex].warpgroups>>()...};
-  return kernels[shape];
+  constexpr std::array kGetters = {&KernelAt<kIndex>...};
+  return kGetters[shape]();
 }
 
 }  // namespace

@@ -13,10 +13,12 @@ namespace kvfold::cuda {
 
 template <bool kTransposed>
 KVFOLD_DEVICE void LoadMatrices(uint32_t address, uint32_t (&x)[4]) {
-#define KVFOLD_LDMATRIX(option)                                                          \
+#define KVFOLD_LDMATRIX(option)                                                             \
   asm volatile("ldmatrix.sync.aligned.m8n8.x4" option ".shared.b16 {%0, %1, %2, %3}, [%4];" \
-               : "=r"(x[0]), "=r"(x[1]), "=r"(x[2]), "=r"(x[3]) : "r"(address) : "memory")
-  if constexpr (kTransposed) {
+               : "=r"(x[0]), "=r"(x[1]), "=r"(x[2]), "=r"(x[3])                             \
+               : "r"(address)                                                               \
+               : "memory")
+  if constexpr (kTransposed) {  // NOLINT(bugprone-branch-clone): the strings differ.
     KVFOLD_LDMATRIX(".trans");
   } else {
     KVFOLD_LDMATRIX("");
@@ -43,7 +45,8 @@ class Products {
       WarpgroupBegin();
 #pragma unroll
       for (int step = 0; step < kDim / 16; ++step) {
-        WarpgroupMma(scores, Advance(a, 2 * step * kOctetStride), Advance(b, 2 * step * kOctetStride), step > 0);
+        WarpgroupMma(scores, Advance(a, 2 * step * kOctetStride),
+                     Advance(b, 2 * step * kOctetStride), step > 0);
       }
       WarpgroupFinish(scores);
     } else {
@@ -56,7 +59,8 @@ class Products {
 #pragma unroll
         for (int octet = 0; octet < kKeys / 8; octet += 2) {
           uint32_t b[4];
-          LoadMatrices<false>(keys + octet * kRowsStride + 2 * step * kOctetStride + OctetsFirst(), b);
+          LoadMatrices<false>(keys + octet * kRowsStride + 2 * step * kOctetStride + OctetsFirst(),
+                              b);
           Mma(scores[octet], a, b[0], b[1]);
           Mma(scores[octet + 1], a, b[2], b[3]);
         }
@@ -73,7 +77,8 @@ class Products {
       for (int step = 0; step < kKeys / 16; ++step) {
 #pragma unroll
         for (int octet = 0; octet < kDim / 8; octet += kWidth / 8) {
-          WarpgroupMmaTransposed<kWidth>(sums + octet, weights[step], Advance(b, 2 * step * kRowsStride + octet * kOctetStride));
+          WarpgroupMmaTransposed<kWidth>(sums + octet, weights[step],
+                                         Advance(b, 2 * step * kRowsStride + octet * kOctetStride));
         }
       }
       WarpgroupFinish(sums);
@@ -83,7 +88,8 @@ class Products {
 #pragma unroll
         for (int octet = 0; octet < kDim / 8; octet += 2) {
           uint32_t b[4];
-          LoadMatrices<true>(values + 2 * step * kRowsStride + octet * kOctetStride + RowsFirst(), b);
+          LoadMatrices<true>(values + 2 * step * kRowsStride + octet * kOctetStride + RowsFirst(),
+                             b);
           Mma(sums[octet], weights[step], b[0], b[1]);
           Mma(sums[octet + 1], weights[step], b[2], b[3]);
         }
@@ -93,7 +99,9 @@ class Products {
 
  private:
   // This lane's address for the four blocks of 16 rows by 2 octets, in either order.
-  static KVFOLD_DEVICE uint32_t RowsFirst() { return RowOffset<kDim>(Lane() % 16) + Lane() / 16 * kOctetStride; }
+  static KVFOLD_DEVICE uint32_t RowsFirst() {
+    return RowOffset<kDim>(Lane() % 16) + Lane() / 16 * kOctetStride;
+  }
   static KVFOLD_DEVICE uint32_t OctetsFirst() {
     return RowOffset<kDim>(Lane() % 8 + Lane() / 16 * 8) + Lane() / 8 % 2 * kOctetStride;
   }

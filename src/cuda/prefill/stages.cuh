@@ -22,10 +22,14 @@ constexpr int RowOffset(int row) {
 
 // Of this block among those that share its range.
 template <PrefillShape kShape>
-KVFOLD_DEVICE int RankOf() { return static_cast<int>(blockIdx.x % kShape.Blocks()); }
+KVFOLD_DEVICE int RankOf() {
+  return static_cast<int>(blockIdx.x % kShape.Blocks());
+}
 
 template <PrefillShape kShape>
-KVFOLD_DEVICE int RangeOf() { return static_cast<int>(blockIdx.x / kShape.Blocks()); }
+KVFOLD_DEVICE int RangeOf() {
+  return static_cast<int>(blockIdx.x / kShape.Blocks());
+}
 
 // One warp's view of the ring.
 template <PrefillShape kShape>
@@ -34,7 +38,8 @@ class StageRing {
   static constexpr int kTiles = kShape.StageKeys() / kTileTokens;
   static constexpr int kBarrierBytes = 2 * kMaxPrefillStages * Barrier::kBytes;
 
-  KVFOLD_DEVICE StageRing(const PrefillParams& params, uint32_t shared) : params_(params), shared_(shared) {}
+  KVFOLD_DEVICE StageRing(const PrefillParams& params, uint32_t shared)
+      : params_(params), shared_(shared) {}
 
   KVFOLD_DEVICE void InitBarriers() {
     for (int i = 0; i < params_.stages; ++i, Advance()) {
@@ -45,7 +50,9 @@ class StageRing {
 
   // Side 0 is the keys, and side 1 the values.
   KVFOLD_DEVICE uint32_t Matrix(int side) const { return Address() + side * kShape.MatrixBytes(); }
-  KVFOLD_DEVICE uint32_t Factors(int side) const { return Matrix(2) + side * kShape.StageKeys() * 4; }
+  KVFOLD_DEVICE uint32_t Factors(int side) const {
+    return Matrix(2) + side * kShape.StageKeys() * 4;
+  }
 
   KVFOLD_DEVICE void AwaitFull() const { Full().Wait(parity_); }
   // In the first round this waits for the phase before the first, which counts as complete.
@@ -86,8 +93,12 @@ class StageRing {
   }
 
  private:
-  KVFOLD_DEVICE uint32_t Address() const { return shared_ + params_.stages_offset + stage_ * kShape.StageBytes(); }
-  KVFOLD_DEVICE Barrier Full() const { return {shared_ + params_.control_offset + 2 * stage_ * Barrier::kBytes}; }
+  KVFOLD_DEVICE uint32_t Address() const {
+    return shared_ + params_.stages_offset + stage_ * kShape.StageBytes();
+  }
+  KVFOLD_DEVICE Barrier Full() const {
+    return {shared_ + params_.control_offset + 2 * stage_ * Barrier::kBytes};
+  }
   KVFOLD_DEVICE Barrier Empty() const { return {Full().address + Barrier::kBytes}; }
 
   const PrefillParams& params_;

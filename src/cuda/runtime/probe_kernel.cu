@@ -1,6 +1,5 @@
-#include "src/cuda/runtime/probe_kernel.h"
-
 #include "src/cuda/device/wgmma.cuh"
+#include "src/cuda/runtime/probe_kernel.h"
 
 namespace kvfold::cuda {
 namespace {

@@ -19,14 +19,16 @@ absl::StatusOr<Gpu> QueryGpu(int device) {
   const DeviceScope scope(device);
   KVFOLD_RETURN_IF_ERROR(scope.status());
   cudaFuncAttributes code = {};
-  KVFOLD_RETURN_IF_ERROR(ToStatus(cudaFuncGetAttributes(&code, ProbeKernelFunction()),
-                                  "device: cannot load kvfold's kernels, which need sm_80 or later"));
+  KVFOLD_RETURN_IF_ERROR(
+      ToStatus(cudaFuncGetAttributes(&code, ProbeKernelFunction()),
+               "device: cannot load kvfold's kernels, which need sm_80 or later"));
   Gpu gpu = {};
   gpu.code_arch = code.ptxVersion;
   gpu.code_has_warpgroups = code.maxThreadsPerBlock == kWarpgroupProbeThreads;
   constexpr const char* kAction = "device: cannot read the GPU's attributes";
-  KVFOLD_RETURN_IF_ERROR(ToStatus(
-      cudaDeviceGetAttribute(&gpu.multiprocessors, cudaDevAttrMultiProcessorCount, device), kAction));
+  KVFOLD_RETURN_IF_ERROR(
+      ToStatus(cudaDeviceGetAttribute(&gpu.multiprocessors, cudaDevAttrMultiProcessorCount, device),
+               kAction));
   KVFOLD_RETURN_IF_ERROR(ToStatus(
       cudaDeviceGetAttribute(&gpu.shared_bytes, cudaDevAttrMaxSharedMemoryPerBlockOptin, device),
       kAction));

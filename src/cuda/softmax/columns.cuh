@@ -18,7 +18,8 @@ struct ColumnOwner {
 KVFOLD_DEVICE ColumnOwner OwnerOf(const AttendParams& params, const Columns& columns, int column) {
   const int index = columns.first + min(column, columns.count - 1);
   const int query = params.by_group_size.Divide(index);
-  return {query, columns.first_token + query, (columns.kv_head - query) * params.group_size + index};
+  return {query, columns.first_token + query,
+          (columns.kv_head - query) * params.group_size + index};
 }
 
 }  // namespace kvfold::cuda

@@ -2,9 +2,9 @@
 // left a record of it, and the blocks that find those records share its rows.
 #include <cstdint>
 
+#include "src/cuda/device/async.cuh"
 #include "src/cuda/softmax/output.cuh"
 #include "src/cuda/softmax/params.h"
-#include "src/cuda/device/async.cuh"
 #include "src/cuda/softmax/state.cuh"
 
 namespace kvfold::cuda {
@@ -21,7 +21,9 @@ struct Share {
 
   KVFOLD_DEVICE Share FromLane(int lane) const {
     const auto take = [&](int x) { return __shfl_sync(kAllLanes, x, lane); };
-    const Columns columns = {take(item.columns.sequence), take(item.columns.kv_head), take(item.columns.first_token), take(item.columns.first), take(item.columns.count)};
+    const Columns columns = {take(item.columns.sequence), take(item.columns.kv_head),
+                             take(item.columns.first_token), take(item.columns.first),
+                             take(item.columns.count)};
     return {{columns, take(item.first_range), take(item.later_ranges)}, take(stream), take(rank)};
   }
 };
@@ -30,11 +32,15 @@ KVFOLD_DEVICE void CombineRow(const AttendParams& params, const Share& share, in
                               bool together, int warp) {
   __shared__ alignas(16) float exchange[kCombineWarps][PartialFloats(1, kSpanDim)];
   const int stride = PartialFloats(params.columns, params.dim);
-  const float* first = params.PartialOf(share.stream, share.item.first_range, false) + PartialFloats(column, params.dim);
+  const float* first = params.PartialOf(share.stream, share.item.first_range, false) +
+                       PartialFloats(column, params.dim);
   const int skipped = together ? warp : 0;
   const int step = together ? kCombineWarps : 1;
-  const auto row_of_part = [&](int i) { return first + static_cast<uint32_t>(max(2 * (skipped + i * step), 1) * stride); };
-  const int parts = together ? (share.item.later_ranges - warp) / kCombineWarps + 1 : share.item.later_ranges + 1;
+  const auto row_of_part = [&](int i) {
+    return first + static_cast<uint32_t>(max(2 * (skipped + i * step), 1) * stride);
+  };
+  const int parts =
+      together ? (share.item.later_ranges - warp) / kCombineWarps + 1 : share.item.later_ranges + 1;
   SoftmaxState state = parts <= 4 ? Gather<4>(row_of_part, parts, params.dim, span)
                                   : Gather<kInFlight>(row_of_part, parts, params.dim, span);
   if (together) {
@@ -42,13 +48,14 @@ KVFOLD_DEVICE void CombineRow(const AttendParams& params, const Share& share, in
     state.Write(exchange[warp], kSpanDim, 0);
     __syncthreads();
     if (warp > 0) return;
-    state = Gather<kCombineWarps>([&](int other) { return exchange[other]; }, kCombineWarps, kSpanDim, 0);
+    state = Gather<kCombineWarps>([&](int other) { return exchange[other]; }, kCombineWarps,
+                                  kSpanDim, 0);
   }
   WriteOutput(params, state, share.item.columns, column, span);
 }
 
-__global__ __launch_bounds__(kCombineWarps* kLanes, 1) void CombineKernel(
-    const __grid_constant__ AttendParams params) {
+__global__ __launch_bounds__(kCombineWarps* kLanes,
+                             1) void CombineKernel(const __grid_constant__ AttendParams params) {
   AllowNextKernel();
   const int span_shift = __popc((params.dim - 1) / kSpanDim);
   const int warp = Warp();
@@ -61,12 +68,14 @@ __global__ __launch_bounds__(kCombineWarps* kLanes, 1) void CombineKernel(
     Share found = {.stream = index - range * params.streams};
     if (index < params.SplitItemCount()) found.item = params.split_items[index];
     found.rank = range - found.item.first_range - 1;
-    const bool has_rows = found.item.later_ranges > 0 && found.rank < found.item.columns.count << span_shift;
+    const bool has_rows = found.item.later_ranges > 0 && found.rank < found.item.columns.count
+                                                                          << span_shift;
 
     for (uint32_t lanes = __ballot_sync(kAllLanes, has_rows); lanes != 0; lanes &= lanes - 1) {
       const Share share = found.FromLane(__ffs(static_cast<int>(lanes)) - 1);
       const bool together = share.item.later_ranges >= kInFlight;
-      for (int row = share.rank; row < share.item.columns.count << span_shift; row += share.item.later_ranges) {
+      for (int row = share.rank; row < share.item.columns.count << span_shift;
+           row += share.item.later_ranges) {
         if (!together && turn++ % kCombineWarps != warp) continue;
         CombineRow(params, share, row >> span_shift, row & ((1 << span_shift) - 1), together, warp);
       }

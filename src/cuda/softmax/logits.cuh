@@ -25,7 +25,9 @@ KVFOLD_DEVICE float AlibiSlope(const AttendCall& call, int query_head) {
   return call.alibi == nullptr ? 0 : Saturate(call.alibi[query_head] * kLog2E, kLogitLimit);
 }
 
-KVFOLD_DEVICE float Alibi(float logit, float slope, float distance) { return logit - slope * fabsf(distance); }
+KVFOLD_DEVICE float Alibi(float logit, float slope, float distance) {
+  return logit - slope * fabsf(distance);
+}
 
 // Those of `keys` that a query sees, counted from `origin`.
 // oracle[attend-mask]
@@ -35,7 +37,7 @@ KVFOLD_DEVICE KeyRange VisibleFrom(const AttendCall& call, int query, KeyRange k
 }
 
 KVFOLD_DEVICE float Mask(float logit, int key, KeyRange visible) {
-  return key >= visible.begin && key < visible.end ? Saturate(logit, kLogitLimit) : -INFINITY;
+  return key >= visible.begin && key < visible.end ? logit : -INFINITY;
 }
 
 }  // namespace kvfold::cuda

@@ -9,7 +9,8 @@ namespace kvfold::cuda {
 namespace {
 
 // oracle[merge-states]: triton_merge_attn_states.py:230-280
-__global__ __launch_bounds__(kMergeWarps* kLanes) void MergeKernel(const __grid_constant__ MergeCall call) {
+__global__ __launch_bounds__(kMergeWarps* kLanes) void MergeKernel(
+    const __grid_constant__ MergeCall call) {
   const int row = static_cast<int>(blockIdx.x) * kMergeWarps + Warp();
   const int token = row / call.heads;
   const int head = row % call.heads;
@@ -24,7 +25,9 @@ __global__ __launch_bounds__(kMergeWarps* kLanes) void MergeKernel(const __grid_
   const float total = a_weight + b_weight;
   // An empty part adds nothing, whatever its row holds.
   const auto share = [&](const ConstRows& part, float weight, int dim) {
-    return weight == 0 ? 0 : __fdividef(weight, total) * ReadFloat(part.Row(token, head), part.dtype, dim);
+    return weight == 0
+               ? 0
+               : __fdividef(weight, total) * ReadFloat(part.Row(token, head), part.dtype, dim);
   };
 #pragma unroll 4
   for (int dim = Lane(); dim < call.head_dim; dim += kLanes) {

@@ -14,9 +14,8 @@
 
 namespace kvfold::cuda {
 
-// Adds the sink, writes the log-sum-exp if asked to, and gives what the sum of values is multiplied by.
-// oracle[decode-softmax]
-// oracle[attend-sinks]
+// Adds the sink, writes the log-sum-exp if asked to, and gives what the sum of values is multiplied
+// by. oracle[decode-softmax] oracle[attend-sinks]
 KVFOLD_DEVICE float Normalize(const AttendCall& call, const ColumnOwner& owner, float reference,
                               float weights, bool write_lse) {
   float factor = 1;
@@ -28,13 +27,14 @@ KVFOLD_DEVICE float Normalize(const AttendCall& call, const ColumnOwner& owner, 
     reference = joint;
   }
   if (call.lse.data != nullptr && write_lse) {
-    WriteFloat(call.lse.Row(owner.token, owner.query_head), DType::kF32, 0, (reference + Log2(weights)) * kLn2);
+    WriteFloat(call.lse.Row(owner.token, owner.query_head), DType::kF32, 0,
+               (reference + Log2(weights)) * kLn2);
   }
   return weights == 0 ? 0 : __fdividef(factor, weights);
 }
 
-// Calls write_all(write_pair), where write_pair(dim, a, b) writes elements dim and dim + 1 of the row
-// as far as it has them.
+// Calls write_all(write_pair), where write_pair(dim, a, b) writes elements dim and dim + 1 of the
+// row as far as it has them.
 template <typename WriteAll>
 KVFOLD_DEVICE void WriteRow(const AttendCall& call, const ColumnOwner& owner, WriteAll write_all) {
   std::byte* row = call.out.Row(owner.token, owner.query_head);
@@ -43,7 +43,8 @@ KVFOLD_DEVICE void WriteRow(const AttendCall& call, const ColumnOwner& owner, Wr
   if (dtype == DType::kBf16 && (BitCast<uint64_t>(row) | 2 * head_dim) % 4 == 0) [[likely]] {
     write_all([&](int dim, float a, float b) {
       if (dim >= head_dim) return;
-      *reinterpret_cast<uint32_t*>(row + 2 * dim) = PackPair<Operand::kBf16>(Saturate(a, kBf16Max), Saturate(b, kBf16Max));
+      *reinterpret_cast<uint32_t*>(row + 2 * dim) =
+          PackPair<Operand::kBf16>(Saturate(a, kBf16Max), Saturate(b, kBf16Max));
     });
   } else {
     write_all([&](int dim, float a, float b) {
@@ -73,27 +74,31 @@ KVFOLD_DEVICE void AddTail(const AttendCall& call, const Columns& columns, const
     float dot = 0;
 #pragma unroll 1
     for (int dim = Lane(); dim < call.cache.head_dim; dim += kLanes) {
-      const float element = ReadFloat(call.tail_keys.Row(row, columns.kv_head), call.tail_keys.dtype, dim);
+      const float element =
+          ReadFloat(call.tail_keys.Row(row, columns.kv_head), call.tail_keys.dtype, dim);
       dot += Saturate(ReadFloat(query, call.queries.dtype, dim) * element, kLogitLimit);
     }
     float logit = Saturate(Sum(dot, 1, kLanes) * call.scale * kLog2E, kLogitLimit);
     if (call.softcap > 0) logit = Softcap(call, logit);
-    logit = Saturate(Alibi(logit, slope, static_cast<float>(key - sequence.Position(owner.query))), kLogitLimit);
+    logit = Saturate(Alibi(logit, slope, static_cast<float>(key - sequence.Position(owner.query))),
+                     kLogitLimit);
     // The margin leaves room to add up values as large as f32 holds.
     state.RaiseTo(fmaxf(state.reference, logit + kValueHeadroom));
     const float weight = Exp2(logit - state.reference);
     state.weights += weight;
 #pragma unroll
-    for (int i = 0; i < 4; ++i) state.values[i] = Saturate(fmaf(weight, value[i], state.values[i]), kF32Max);
+    for (int i = 0; i < 4; ++i)
+      state.values[i] = Saturate(fmaf(weight, value[i], state.values[i]), kF32Max);
   }
 }
 
 // Writes one span of a column, which the warp holds.
-KVFOLD_DEVICE void WriteOutput(const AttendParams& params, SoftmaxState state, const Columns& columns,
-                               int column, int span) {
+KVFOLD_DEVICE void WriteOutput(const AttendParams& params, SoftmaxState state,
+                               const Columns& columns, int column, int span) {
   const AttendCall& call = params.call;
   const ColumnOwner owner = OwnerOf(params, columns, column);
-  if (call.tail_keys.data != nullptr && !params.includes_tail) [[unlikely]] AddTail(call, columns, owner, span, state);
+  if (call.tail_keys.data != nullptr && !params.includes_tail) [[unlikely]]
+    AddTail(call, columns, owner, span, state);
   const int first = DimInSpan(span, 0);
   const float factor = Normalize(call, owner, state.reference, state.weights, first == 0);
   WriteRow(call, owner, [&](auto write_pair) {

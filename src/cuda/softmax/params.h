@@ -63,10 +63,13 @@ struct AttendParams {
 
   constexpr int SplitItemCount() const { return ranges * streams; }
   constexpr float* PartialOf(int stream, int range, bool opens_item) const {
-    return partials + ((stream * ranges + range) * 2 + (opens_item ? 1 : 0)) * PartialFloats(columns, dim);
+    return partials +
+           ((stream * ranges + range) * 2 + (opens_item ? 1 : 0)) * PartialFloats(columns, dim);
   }
 
-  constexpr int64_t PartialBytes() const { return int64_t{SplitItemCount()} * 2 * PartialFloats(columns, dim) * 4; }
+  constexpr int64_t PartialBytes() const {
+    return int64_t{SplitItemCount()} * 2 * PartialFloats(columns, dim) * 4;
+  }
   constexpr int64_t WorkspaceBytes() const {
     return PartialBytes() + SplitItemCount() * static_cast<int64_t>(sizeof(SplitItem));
   }

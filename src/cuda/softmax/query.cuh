@@ -24,11 +24,13 @@ struct Query {
   static KVFOLD_DEVICE int Column() { return Lane() / kQueryLanes; }
   static KVFOLD_DEVICE int FirstDim() { return Lane() % kQueryLanes * kPartDim; }
 
-  static KVFOLD_DEVICE RowPart<4> Load(const AttendParams& params, const Columns& columns, int first_column) {
+  static KVFOLD_DEVICE RowPart<4> Load(const AttendParams& params, const Columns& columns,
+                                       int first_column) {
     const ConstRows& queries = params.call.queries;
     const ColumnOwner owner = OwnerOf(params, columns, first_column + Column());
     const std::byte* row = queries.Row(owner.token, owner.query_head);
-    return {row, queries.dtype, FirstDim(), params.call.cache.head_dim, BitCast<uint64_t>(row) % 16 == 0};
+    return {row, queries.dtype, FirstDim(), params.call.cache.head_dim,
+            BitCast<uint64_t>(row) % 16 == 0};
   }
 
   // `basis` is the layout of the keys, or null for keys as they were given.
@@ -58,7 +60,8 @@ struct Query {
   template <typename Pack>
   KVFOLD_DEVICE uint4 Octet(int index, Pack pack) const {
     const float* from = x + 8 * index;
-    return {pack(from[0], from[1]), pack(from[2], from[3]), pack(from[4], from[5]), pack(from[6], from[7])};
+    return {pack(from[0], from[1]), pack(from[2], from[3]), pack(from[4], from[5]),
+            pack(from[6], from[7])};
   }
 };
 

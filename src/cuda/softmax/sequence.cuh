@@ -17,7 +17,8 @@ KVFOLD_DEVICE int FirstTileToken(KeyRange keys) { return keys.begin & -kTileToke
 // The runs of kTokens tokens, from the first tile on, that it takes to cover the keys.
 template <int kTokens>
 KVFOLD_DEVICE int RunsOver(KeyRange keys) {
-  return static_cast<int>(static_cast<uint32_t>(keys.end - FirstTileToken(keys) + kTokens - 1) / kTokens);
+  return static_cast<int>(static_cast<uint32_t>(keys.end - FirstTileToken(keys) + kTokens - 1) /
+                          kTokens);
 }
 
 // With a fault it has no keys, and no queries either if it is their rows that are wrong.
@@ -44,9 +45,11 @@ KVFOLD_DEVICE Sequence ReadSequence(const AttendCall& call, int index) {
   const RowRange queries = call.QueriesOf(index);
   if (!queries.IsWithin(call.tokens)) return {.faults = Health::kBadQueryStarts};
   const RowRange tail = call.TailOf(index);
-  if (!tail.IsWithin(call.tail_tokens)) return {.queries = queries, .faults = Health::kBadQueryStarts};
+  if (!tail.IsWithin(call.tail_tokens))
+    return {.queries = queries, .faults = Health::kBadQueryStarts};
   if (queries.size() == 0) return {};
-  if (!call.IsValidLength(length, tail.size())) return {.queries = queries, .faults = Health::kBadLength};
+  if (!call.IsValidLength(length, tail.size()))
+    return {.queries = queries, .faults = Health::kBadLength};
   return {queries, length, max(length - tail.size(), 0), tail.end, 0};
 }
 

@@ -25,7 +25,11 @@ class Encoder {
   // `staging` is a multiple of 16, with room for the group's elements at 16 bits each. `family` is
   // the layout's, which the caller may know at compile time.
   KVFOLD_DEVICE Encoder(const Layout& layout, Family family, int group_lanes, uint32_t staging)
-      : layout_(layout), family_(family), lanes_(group_lanes), first_((Lane() & (group_lanes - 1)) * kCount), staging_(staging) {}
+      : layout_(layout),
+        family_(family),
+        lanes_(group_lanes),
+        first_((Lane() & (group_lanes - 1)) * kCount),
+        staging_(staging) {}
 
   // Gives whether this lane had to saturate.
   KVFOLD_DEVICE bool Encode(Elements& x, float scale, const CellGrid& cells) const {
@@ -49,7 +53,8 @@ class Encoder {
   }
 
   static KVFOLD_DEVICE bool SaturateAll(Elements& x, float limit) {
-    if (Peak(x) <= limit) [[likely]] return false;
+    if (Peak(x) <= limit) [[likely]]
+      return false;
 #pragma unroll
     for (int i = 0; i < kCount; ++i) x[i] = Saturate(x[i], limit);
     return true;
@@ -71,7 +76,8 @@ class Encoder {
   template <int kBytes>
   static KVFOLD_DEVICE void Put(uint32_t address, const Run<kBytes>& run) {
 #pragma unroll
-    for (int i = 0; i < kBytes / 2; ++i) Shared<uint16_t>(address + 2 * i) = run.words[i / 2] >> i % 2 * 16;
+    for (int i = 0; i < kBytes / 2; ++i)
+      Shared<uint16_t>(address + 2 * i) = run.words[i / 2] >> i % 2 * 16;
   }
 
   // Packs codes that follow each other, from element `first` of a block.
@@ -164,20 +170,23 @@ class Encoder {
     }
 
     // Triton divides by a constant, which the assembler folds, so these must be constants too.
-    const float step = layout_.bits == 4 ? MinmaxStep(minimum, maximum, 4) : MinmaxStep(minimum, maximum, 3);
+    const float step =
+        layout_.bits == 4 ? MinmaxStep(minimum, maximum, 4) : MinmaxStep(minimum, maximum, 3);
     // MinmaxPosition as the assembler expands it, less a guard for steps that cannot occur here.
     const float inverse = TritonDivide(1, step);
     Codes codes;
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
-      codes[i] = min(__float2uint_rz(fmaf(x[i] - minimum, inverse, 0.5F)), (1U << layout_.bits) - 1);
+      codes[i] =
+          min(__float2uint_rz(fmaf(x[i] - minimum, inverse, 0.5F)), (1U << layout_.bits) - 1);
     }
     PutCodes(staging_, first_, codes);
     __syncwarp();  // The last codes of a ragged vector spill into the place of its scales.
     if (first_ == 0) {
       const uint32_t scales = PackPair(step, minimum);
 #pragma unroll
-      for (int i = 0; i < 4; ++i) Shared<uint8_t>(staging_ + layout_.scale_offset + i) = scales >> 8 * i;
+      for (int i = 0; i < 4; ++i)
+        Shared<uint8_t>(staging_ + layout_.scale_offset + i) = scales >> 8 * i;
     }
     return saturated;
   }
@@ -204,7 +213,8 @@ class Encoder {
     const auto code_bytes = [&](int known_bits) {
       Codes codes;
 #pragma unroll
-      for (int i = 0; i < kCount; ++i) codes[i] = BlockIntCode(__fmul_rn(x[i], inverse), known_bits);
+      for (int i = 0; i < kCount; ++i)
+        codes[i] = BlockIntCode(__fmul_rn(x[i], inverse), known_bits);
       return Pack<8>(codes);
     };
     if (bits == 8) {
@@ -212,7 +222,8 @@ class Encoder {
     } else {
       Run<kCount> bytes = code_bytes(4);
 #pragma unroll
-      for (int i = 0; i < kCount / 4; ++i) bytes.words[i] |= __shfl_xor_sync(kAllLanes, bytes.words[i], 1) << 4;
+      for (int i = 0; i < kCount / 4; ++i)
+        bytes.words[i] |= __shfl_xor_sync(kAllLanes, bytes.words[i], 1) << 4;
       if (leads) Put(block + kBlockHeaderBytes, bytes);
     }
     return saturated;
@@ -246,7 +257,7 @@ class Encoder {
     constexpr float kLimit = ElementLimit(Family::kMse, 0);
     float squares = SumOfSquares(x, lanes);
     bool saturated = false;
-    if (__any_sync(kAllLanes, !(squares < kLimit * kLimit))) [[unlikely]] {
+    if (Any(!(squares < kLimit * kLimit))) [[unlikely]] {
       saturated = SaturateAll(x, kLimit);
       squares = SumOfSquares(x, lanes);
     }
@@ -262,11 +273,13 @@ class Encoder {
     if (is_turbo) {
       const float level = layout_.codebook.levels[Lane() % 16];
 #pragma unroll
-      for (int i = 0; i < kCount; ++i) x[i] = __shfl_sync(kAllLanes, level, static_cast<int>(codes[i]));
+      for (int i = 0; i < kCount; ++i)
+        x[i] = __shfl_sync(kAllLanes, level, static_cast<int>(codes[i]));
       scale /= sqrtf(SumOfSquares(x, lanes));
     }
     if (first_ >= CodedDim()) return false;
-    const uint32_t block = staging_ + (is_turbo ? first_ / kTurboBlockDim * layout_.block_bytes : 0);
+    const uint32_t block =
+        staging_ + (is_turbo ? first_ / kTurboBlockDim * layout_.block_bytes : 0);
     const int first = first_ & (RotationDim() - 1);
     if (first == 0) Shared<uint16_t>(block + layout_.scale_offset) = FloatToHalf(scale);
     if (is_turbo && layout_.bits == 3) {

@@ -15,7 +15,8 @@ constexpr int kSpans = kMaxHeadDim / kSpanDim;
 
 KVFOLD_DEVICE void RotateOut(float (&x)[kSpans][4], const Layout& layout) {
 #pragma unroll
-  for (int span = 0; span < kSpans; ++span) Rotate(x[span], layout.family, min(layout.block_dim / 4, kLanes), Direction::kOutOfCodec);
+  for (int span = 0; span < kSpans; ++span)
+    Rotate(x[span], layout.family, min(layout.block_dim / 4, kLanes), Direction::kOutOfCodec);
 #pragma unroll
   for (int step = 1; step < kSpans; step *= 2) {
     if (layout.block_dim <= step * kSpanDim) break;
@@ -62,7 +63,8 @@ KVFOLD_DEVICE void Decode(const Layout& layout, const uint8_t* vector, float sca
   }
 }
 
-__global__ __launch_bounds__(kLoadWarps* kLanes) void LoadKernel(const __grid_constant__ LoadParams params) {
+__global__ __launch_bounds__(kLoadWarps* kLanes) void LoadKernel(
+    const __grid_constant__ LoadParams params) {
   const LoadCall& call = params.call;
   const Cache& cache = call.cache;
   const int vector = static_cast<int>(blockIdx.x) * kLoadWarps + Warp();
@@ -84,7 +86,8 @@ __global__ __launch_bounds__(kLoadWarps* kLanes) void LoadKernel(const __grid_co
 #pragma unroll
   for (int i = 0; i < 4 * kSpans; ++i) {
     const int dim = DimInSpan(i / 4, i % 4);
-    if (dim < cache.head_dim) WriteFloat(row, DType::kF32, dim, faults == 0 ? x[i / 4][i % 4] : NAN);
+    if (dim < cache.head_dim)
+      WriteFloat(row, DType::kF32, dim, faults == 0 ? x[i / 4][i % 4] : NAN);
   }
 }
 

@@ -18,14 +18,15 @@ inline constexpr int kStoreThreads = 32 * kStoreWarps;
 // A group of lanes encodes one slot, this many elements to a lane.
 inline constexpr int kStoreLaneDim = 16;
 
-// Cuts a codebook's range into 32 even cells, one per lane, none with two thresholds. A code is then
-// the thresholds below its cell, plus one comparison.
+// Cuts a codebook's range into 32 even cells, one per lane, none with two thresholds. A code is
+// then the thresholds below its cell, plus one comparison.
 struct CellGrid {
   float gain;
   uint32_t cells_with_threshold;
 };
 
-// The cell of y, in the low five bits. It never falls as y rises, and is the same on host and device.
+// The cell of y, in the low five bits. It never falls as y rises, and is the same on host and
+// device.
 KVFOLD_HOST_DEVICE uint32_t CellOf(float y, float gain) {
 #ifdef __CUDA_ARCH__
   const float fraction = __saturatef(fmaf(y, gain, 0.5F));

@@ -17,12 +17,14 @@ namespace {
 // different banks.
 constexpr int StagingBytes(int lanes) { return lanes * 2 * kStoreLaneDim + 32; }
 
-KVFOLD_DEVICE void CopyOut(uint8_t* destination, uint32_t staging, int bytes, int member, int lanes) {
+KVFOLD_DEVICE void CopyOut(uint8_t* destination, uint32_t staging, int bytes, int member,
+                           int lanes) {
   const int head = static_cast<int>(-reinterpret_cast<uintptr_t>(destination) % 4);
   const int tail = (bytes - head) & 3;
   auto* word = reinterpret_cast<uint32_t*>(destination + head) + member;
 #pragma unroll 1
-  for (uint32_t from = staging + 4 * member; from < staging + bytes - head - tail; from += 4 * lanes, word += lanes) {
+  for (uint32_t from = staging + 4 * member; from < staging + bytes - head - tail;
+       from += 4 * lanes, word += lanes) {
     *word = __funnelshift_r(Shared<uint32_t>(from), Shared<uint32_t>(from + 4), 8 * head);
   }
   for (int round = 0; round * lanes < 6; ++round) {
@@ -32,11 +34,12 @@ KVFOLD_DEVICE void CopyOut(uint8_t* destination, uint32_t staging, int bytes, in
   }
 }
 
-// kSize is the most bytes of an input element. kDim is as for Encoder, and also promises aligned rows.
-// kFamilies is empty, or the key's and the value's: without the other encoders, a kernel fits the
-// instruction cache.
+// kSize is the most bytes of an input element. kDim is as for Encoder, and also promises aligned
+// rows. kFamilies is empty, or the key's and the value's: without the other encoders, a kernel fits
+// the instruction cache.
 template <int kSize, int kDim, Family... kFamilies>
-__global__ __launch_bounds__(kStoreThreads, kDim > 0 ? 10 : 7) void StoreKernel(const __grid_constant__ StoreParams params) {
+__global__ __launch_bounds__(kStoreThreads, kDim > 0 ? 10 : 7) void StoreKernel(
+    const __grid_constant__ StoreParams params) {
   __shared__ uint4 staging_area[kStoreThreads / 2 * StagingBytes(2) / 16];
   static_assert(kStoreLaneDim == kPartDim);
   const StoreCall& call = params.call;
@@ -53,8 +56,8 @@ __global__ __launch_bounds__(kStoreThreads, kDim > 0 ? 10 : 7) void StoreKernel(
   const int token = params.by_kv_heads.Divide(vector);
   const int head = vector - token * cache.kv_heads;
   const auto read = [&](const ConstRows& rows) {
-    return RowPart<kSize>(rows.Row(token, head), rows.dtype, member * kStoreLaneDim, kDim > 0 ? kDim : cache.head_dim,
-                        kDim > 0 || params.aligned);
+    return RowPart<kSize>(rows.Row(token, head), rows.dtype, member * kStoreLaneDim,
+                          kDim > 0 ? kDim : cache.head_dim, kDim > 0 || params.aligned);
   };
 
   AwaitPreviousKernel();
@@ -64,16 +67,21 @@ __global__ __launch_bounds__(kStoreThreads, kDim > 0 ? 10 : 7) void StoreKernel(
   const uint32_t faults = SlotFaults(cache, slot, head);
   ReportFaults(params.health, faults);
   const bool writes = group == vector && slot >= 0 && faults == 0;
-  const auto page = static_cast<uint32_t>(slot >> 31 <= 0 ? params.by_page_size.Divide(static_cast<int>(slot)) : slot / cache.page_size);
+  const auto page =
+      static_cast<uint32_t>(slot >> 31 <= 0 ? params.by_page_size.Divide(static_cast<int>(slot))
+                                            : slot / cache.page_size);
   const uint32_t offset = static_cast<uint32_t>(slot) - page * cache.page_size;
 
-  const auto store = [&](const RowPart<kSize>& input, const Side& side, Family family, const CellGrid& cells) {
+  const auto store = [&](const RowPart<kSize>& input, const Side& side, Family family,
+                         const CellGrid& cells) {
     float x[kStoreLaneDim];
     input.Convert(call.keys.dtype, x);
     __syncwarp();
     const float scale = IsFp8(family) ? side.Scale(head) : 1.0F;
-    const bool saturated = Encoder<kDim>(side.layout, family, lanes, staging).Encode(x, scale, cells);
-    const uint32_t in_group = __ballot_sync(kAllLanes, saturated) >> (Lane() - member) << (kLanes - lanes);
+    const bool saturated =
+        Encoder<kDim>(side.layout, family, lanes, staging).Encode(x, scale, cells);
+    const uint32_t in_group = __ballot_sync(kAllLanes, saturated) >> (Lane() - member)
+                                                                         << (kLanes - lanes);
     __syncwarp();
     if (!writes) return;
     if (in_group != 0 && member == 0) CountSaturatedVector(params.health);
