@@ -214,9 +214,9 @@ class Encoder {
     return step;
   }
 
-  // Sets codes_, and returns the sum of the chosen levels' squares. Codebooks are symmetric, so
-  // only the positive thresholds are compared. oracle[mse-bucketize]:
-  // triton_turboquant_store.py:281-293
+  // Sets codes_, and for turbo returns the sum of the chosen levels' squares. Codebooks are
+  // symmetric, so only the positive thresholds are compared.
+  // oracle[mse-bucketize]: triton_turboquant_store.py:281-293
   template <int kBits>
   HWY_INLINE float ChooseLevels(const float* values) {
     constexpr int kHalf = 1 << (kBits - 1);
