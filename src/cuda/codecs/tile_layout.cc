@@ -66,9 +66,12 @@ CopyKind ChooseCopy(const Cache& cache, int crew, const Gpu& gpu) {
   return bulk_rows ? CopyKind::kBulkRows : CopyKind::kRows;
 }
 
-Plane PlanPlane(const PlaneView& view, const TileLayout& tiles, int offset) {
+Plane PlanPlane(const Cache& cache, const PlaneView& view, const TileLayout& tiles, int offset) {
   Plane plane = {};
   plane.row_bytes = view.RowBytes();
+  plane.last_piece =
+      view.side.Vector(cache.num_pages - 1, cache.kv_heads - 1, cache.page_size - 1) +
+      view.vector_bytes - (kPieceBytes - 1);
   plane.offset = offset;
   plane.head_pitch = view.crew > 1 ? static_cast<int>(view.side.head_stride) : 0;
   plane.row_stride = tiles.within_pages ? view.side.token_stride : 0;
@@ -127,7 +130,7 @@ TileLayout PlanTiles(const Cache& cache, int dim, int crew, Reuse reuse, const G
   int offset = tiles.copy == CopyKind::kRows ? crew * kStageHeaderBytes : 0;
   for (int i = 0; i < tiles.plane_count; ++i) {
     const PlaneView view = ViewOf(cache, i, crew);
-    tiles.planes[i] = PlanPlane(view, tiles, offset);
+    tiles.planes[i] = PlanPlane(cache, view, tiles, offset);
     offset += tiles.planes[i].bytes;
     tiles.bulk_bytes += kTileTokens * crew * view.vector_bytes;
   }

@@ -36,6 +36,8 @@ struct Plane {
   int pitch;           // Between tokens in a stage.
   int head_pitch;      // Between heads in a stage.
   int inverse_pieces;  // 2^kInversePiecesShift over the 16-byte pieces in a pitch.
+  // A whole piece from here on would reach past the cache.
+  const uint8_t* last_piece;
   int64_t row_stride;  // Between tokens in the cache, or 0 if they are found one by one.
 };
 

@@ -95,7 +95,7 @@ class TileRing {
   }
 
   // Each lane finds one of the next 32 tiles or, if tiles can straddle pages, of the next 32 rows.
-  // oracle[decode-paging]
+  // oracle[decode-paging]: triton_turboquant_decode.py:137-152
   KVFOLD_DEVICE void LookAhead(const TileWalk& walk) {
     const int step = walk.step * tiles_.duty_period;
     int token = next_ + Lane() * step;
@@ -182,8 +182,15 @@ class TileRing {
       const int row = piece * plane.inverse_pieces >> kInversePiecesShift;
       const uint8_t* start = Shuffle(row_of_lane, row);
       const int skip = 16 * piece - row * plane.pitch - Misalignment(start);
-      if (row < kTileTokens && skip < plane.row_bytes) {
-        CopyPiece(destination + 16 * piece, start + skip, min(plane.row_bytes - skip, 16));
+      if (row >= kTileTokens || skip >= plane.row_bytes) continue;
+      const uint8_t* source = start + skip;
+      if (source < plane.last_piece) [[likely]] {
+        CopyPiece(destination + 16 * piece, source);
+      } else {
+#pragma unroll 1
+        for (int i = max(-skip, 0); i < min(plane.row_bytes - skip, 16); ++i) {
+          Shared<uint8_t>(destination + 16 * piece + i) = source[i];
+        }
       }
     }
   }

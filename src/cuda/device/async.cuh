@@ -15,10 +15,9 @@
 
 namespace kvfold::cuda {
 
-// Copies the first `bytes` of a 16-byte piece, past L1, and zeroes the rest.
-KVFOLD_DEVICE void CopyPiece(uint32_t destination, const void* source, int bytes = 16) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(destination), "l"(source),
-               "r"(bytes)
+// Copies 16 aligned bytes, past L1.
+KVFOLD_DEVICE void CopyPiece(uint32_t destination, const void* source) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(destination), "l"(source)
                : "memory");
 }
 
@@ -35,9 +34,10 @@ struct Barrier {
     asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(address) : "memory");
   }
 
-  // Arrives once this thread's CopyPiece calls have landed.
+  // Arrives, and holds the phase open until this thread's CopyPiece calls have landed.
   KVFOLD_DEVICE void ArriveAfterPieces() const {
-    asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(address) : "memory");
+    asm volatile("cp.async.mbarrier.arrive.shared.b64 [%0];" ::"r"(address) : "memory");
+    Arrive();
   }
 
   // Arrives, and holds the phase open until bulk copies have brought this many bytes.

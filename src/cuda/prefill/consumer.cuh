@@ -124,25 +124,24 @@ class Consumer {
   // Of a key (side 0) or a value, counted from this lane's first. Volatile, as the rare code that
   // asks has no registers to keep it in.
   static KVFOLD_DEVICE float RangeFactorOf(const Stages& stage, int side, int key) {
-    return Shared<volatile float>(stage.Factors(side) + 4 * (key + 2 * LaneInRow()));
+    return __int_as_float(Shared<volatile uint8_t>(stage.Exponents(side) + key + 2 * LaneInRow())
+                          << 23);
   }
 
   KVFOLD_DEVICE void Attend(const Stages& stage, int token, int phase, bool masked) {
+    const uint32_t four_exponents =
+        Shared<uint32_t>(stage.Exponents(0) + 4 * (Lane() % (kKeys / 2)));
     Scores scores;
     Product::Score(QueriesOf(FirstPartner()), stage.Matrix(0), scores);
-    const float4 some = Shared<float4>(stage.Factors(0) + 16 * (Lane() % (kKeys / 2)));
     float factors[2] = {factors_[0], factors_[1]};
     float peaks[2] = {Peak(scores, 0) * factors[0], Peak(scores, 1) * factors[1]};
-    const bool sees_factor = AnyOf(some.x != 1, some.y != 1, some.z != 1, some.w != 1);
-    const bool huge = !(MaxOrNan(fabsf(peaks[0]), fabsf(peaks[1])) < kLargestPlainLogit);
-    const bool special =
-        AnyOf(call_.softcap > 0, call_.alibi != nullptr, masked, sees_factor, huge);
+    const bool scaled = Any(four_exponents != 127 * 0x01010101U);
+    const bool huge = !(fmaxf(fabsf(peaks[0]), fabsf(peaks[1])) < kLargestPlainLogit);
+    const bool special = AnyOf(call_.softcap > 0, call_.alibi != nullptr, masked, scaled, huge);
     const auto rises = [&] {
       return fmaxf(peaks[0] - references_[0], peaks[1] - references_[1]) > kCeiling;
     };
-    bool scaled = false;
     if (Any(AnyOf(special, rises()))) [[unlikely]] {
-      scaled = Any(sees_factor);
       if (Any(special)) {
         MakeLogits(stage, token, segment_.phases[phase].keys, scaled, masked, scores);
 #pragma unroll
@@ -174,7 +173,7 @@ class Consumer {
   }
 
   // A value's range factor goes into its weight, as a term of its logit.
-  // oracle[attend-score-order]
+  // oracle[attend-score-order]: triton_unified_attention.py:536-554
   KVFOLD_DEVICE void MakeLogits(const Stages& stage, int token, KeyRange keys, bool scaled,
                                 bool masked, Scores& scores) const {
     const int first_key = token + 2 * LaneInRow();
@@ -248,7 +247,8 @@ class Consumer {
   }
 
   // One block of eight rows goes through the place of the warp's queries, where a row can have the
-  // whole warp. oracle[turbo-unrotate]
+  // whole warp.
+  // oracle[turbo-unrotate]: ggml-turbo-quant.c:251-272
   KVFOLD_DEVICE void RotateOut(float (*octets)[4], int half) const {
     const auto address = [&](int row, int dim) {
       return QueriesOf(warp_) + 4 * (row * kTurboBlockDim + (dim ^ 8 * row));

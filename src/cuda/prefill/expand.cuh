@@ -83,8 +83,8 @@ struct Quarters {
   }
 };
 
-// oracle[mse-read]
-// oracle[minmax-read]
+// oracle[mse-read]: triton_turboquant_decode.py:178-223
+// oracle[minmax-read]: triton_turboquant_decode.py:236-299
 template <Family kFamily, int kDim, int kChunk>
 KVFOLD_DEVICE float ApplyScales(const Source& source, Place vector, float squares,
                                 Quarters<kDim, kChunk>& x) {

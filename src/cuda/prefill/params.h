@@ -29,9 +29,9 @@ struct PrefillShape {
     return dim > 128 ? (warpgroups ? 8 : 4) : (warpgroups ? 12 : 8);
   }
 
-  // A stage holds f16 keys, f16 values, and an f32 range factor for each.
+  // A stage holds f16 keys, f16 values, and for each the f32 exponent byte of its range factor.
   constexpr int MatrixBytes() const { return StageKeys() * dim * 2; }
-  constexpr int StageBytes() const { return 2 * (MatrixBytes() + StageKeys() * 4); }
+  constexpr int StageBytes() const { return 2 * MatrixBytes() + 128; }
 };
 
 // How a wgmma block shares out its registers, per thread.

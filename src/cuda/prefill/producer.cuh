@@ -42,30 +42,23 @@ class Producer {
         .step = kProducerWarps * kTileTokens,
         .end = min(phase.end_token, phase.keys.end)};
     packed_.Start(walk);
-    uint32_t offsets[2] = {};
-    int offsets_hold_until = 0;
     const auto expand = [&](int token, int side, const uint32_t (&rows)[2], float (&factors)[2]) {
       const uint32_t stage = packed_.Acquire();
       const SideReader<Sides::kBoth, kAnyCodec, kDim> reader(
           (side == 0 ? call.cache.key : call.cache.value).layout,
           side == 0 ? params_.tiles.key : params_.tiles.value, shared_);
-      if (token >= offsets_hold_until) {
-#pragma unroll
-        for (int i = 0; i < 2; ++i)
-          offsets[i] = packed_.Offset(side, Key(phase.keys, token, i) - token);
-        const bool hold =
-            kShape.Blocks() > 1 && token >= phase.keys.begin && !params_.tiles.rows_wander;
-        offsets_hold_until = hold ? phase.keys.end - kTileTokens + 1 : 0;
-      }
-      const Place vectors[2] = {{0, stage + offsets[0]}, {0, stage + offsets[1]}};
+      const auto vector = [&](int half) {
+        return Place{0, stage + packed_.Offset(side, Key(phase.keys, token, half) - token)};
+      };
+      const Place vectors[2] = {vector(0), vector(1)};
       reader.With([&](auto codec) {
         using Codec = decltype(codec);
         ExpandBoth<kDim <= 128 && Codec::kFamily != Family::kBlockInt>(
             vectors, rows, factors,
             [&](auto&... some) { ExpandPacked<Codec, kDim>(reader.source(), some...); });
       });
-      // A NaN factor makes every column NaN.
-      if (Any(packed_.MetBadPage())) factors[0] = NAN;
+      // An infinite factor makes every column NaN.
+      if (Any(packed_.MetBadPage())) factors[0] = INFINITY;
     };
     ForEachTile(phase, expand, [&](int token) { packed_.Release(walk, token); });
     if (packed_.MetBadPage()) ReportFaults(params_.health, Health::kBadPage);
@@ -130,8 +123,8 @@ class Producer {
           Quarters<kDim, 32>().Write(rows[1]);
         }
         if (Lane() < kTileTokens) {
-          Shared<float>(stages_.Factors(side) + 4 * (tile * kTileTokens + Lane())) =
-              Lane() < 8 ? factors[0] : factors[1];
+          Shared<uint8_t>(stages_.Exponents(side) + tile * kTileTokens + Lane()) =
+              __float_as_uint(Lane() < 8 ? factors[0] : factors[1]) >> 23;
         }
       }
       stages_.Publish(tile);

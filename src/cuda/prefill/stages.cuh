@@ -43,16 +43,14 @@ class StageRing {
 
   KVFOLD_DEVICE void InitBarriers() {
     for (int i = 0; i < params_.stages; ++i, Advance()) {
-      Full().Init(kShape.Blocks() * kTiles);
-      Empty().Init(kShape.Blocks() * params_.consumer_warps);
+      Full().Init(kArrivals * kTiles);
+      Empty().Init(kArrivals * params_.consumer_warps);
     }
   }
 
   // Side 0 is the keys, and side 1 the values.
   KVFOLD_DEVICE uint32_t Matrix(int side) const { return Address() + side * kShape.MatrixBytes(); }
-  KVFOLD_DEVICE uint32_t Factors(int side) const {
-    return Matrix(2) + side * kShape.StageKeys() * 4;
-  }
+  KVFOLD_DEVICE uint32_t Exponents(int side) const { return Matrix(2) + side * kShape.StageKeys(); }
 
   KVFOLD_DEVICE void AwaitFull() const { Full().Wait(parity_); }
   // In the first round this waits for the phase before the first, which counts as complete.
@@ -60,28 +58,25 @@ class StageRing {
 
   // A producer has written its sides of a tile.
   KVFOLD_DEVICE void Publish(int tile) const {
-    FenceAsync();
-    __syncwarp();
-    if (Lane() != 0) return;
+    if constexpr (kShape.warpgroups) FenceAsync();
     Full().Arrive();
     if constexpr (kShape.Blocks() > 1) {
+      __syncwarp();
+      if (Lane() != 0) return;
       constexpr int kTileBytes = kShape.MatrixBytes() / kTiles;
-      constexpr int kFactorBytes = kTileTokens * 4;
       const int side = RankOf<kShape>();
-      ArriveInBlockExpecting(Full(), 1 - side, kTileBytes + kFactorBytes);
+      ArriveInBlockExpecting(Full(), 1 - side, kTileBytes + kTileTokens);
       CopyToBlock(Matrix(side) + tile * kTileBytes, kTileBytes, Full(), 1 - side);
-      CopyToBlock(Factors(side) + tile * kFactorBytes, kFactorBytes, Full(), 1 - side);
+      CopyToBlock(Exponents(side) + tile * kTileTokens, kTileTokens, Full(), 1 - side);
     }
   }
 
   // A consumer is done with the stage.
   KVFOLD_DEVICE void Release() const {
-    __syncwarp();
-    if (Lane() >= kShape.Blocks()) return;
+    Empty().Arrive();
     if constexpr (kShape.Blocks() > 1) {
-      ArriveInBlock(Empty(), Lane());
-    } else {
-      Empty().Arrive();
+      __syncwarp();
+      if (Lane() == 0) ArriveInBlock(Empty(), 1 - RankOf<kShape>());
     }
   }
 
@@ -93,6 +88,9 @@ class StageRing {
   }
 
  private:
+  // For each warp: every lane here, which racecheck can follow, and one of the other block.
+  static constexpr int kArrivals = kLanes + kShape.Blocks() - 1;
+
   KVFOLD_DEVICE uint32_t Address() const {
     return shared_ + params_.stages_offset + stage_ * kShape.StageBytes();
   }

@@ -14,7 +14,7 @@ struct ColumnOwner {
 };
 
 // A spare column repeats the last one.
-// oracle[decode-head-groups]
+// oracle[decode-head-groups]: triton_turboquant_decode.py:91-91
 KVFOLD_DEVICE ColumnOwner OwnerOf(const AttendParams& params, const Columns& columns, int column) {
   const int index = columns.first + min(column, columns.count - 1);
   const int query = params.by_group_size.Divide(index);

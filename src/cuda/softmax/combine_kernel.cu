@@ -2,6 +2,7 @@
 // left a record of it, and the blocks that find those records share its rows.
 #include <cstdint>
 
+#include "src/core/arithmetic.h"
 #include "src/cuda/device/async.cuh"
 #include "src/cuda/softmax/output.cuh"
 #include "src/cuda/softmax/params.h"
@@ -60,7 +61,6 @@ __global__ __launch_bounds__(kCombineWarps* kLanes,
   const int span_shift = __popc((params.dim - 1) / kSpanDim);
   const int warp = Warp();
   AwaitPreviousKernel();
-  int turn = 0;
   for (auto first = static_cast<int>(blockIdx.x); first < params.SplitItemCount();
        first += kLanes * static_cast<int>(gridDim.x)) {
     const int index = first + Lane() * static_cast<int>(gridDim.x);
@@ -68,16 +68,27 @@ __global__ __launch_bounds__(kCombineWarps* kLanes,
     Share found = {.stream = index - range * params.streams};
     if (index < params.SplitItemCount()) found.item = params.split_items[index];
     found.rank = range - found.item.first_range - 1;
-    const bool has_rows = found.item.later_ranges > 0 && found.rank < found.item.columns.count
-                                                                          << span_shift;
+    const int later_ranges = found.item.later_ranges;
+    const int item_rows = found.item.columns.count << span_shift;
+    const int rows = later_ranges > 0 && found.rank < item_rows
+                         ? CeilDiv(item_rows - found.rank, later_ranges)
+                         : 0;
 
-    for (uint32_t lanes = __ballot_sync(kAllLanes, has_rows); lanes != 0; lanes &= lanes - 1) {
-      const Share share = found.FromLane(__ffs(static_cast<int>(lanes)) - 1);
-      const bool together = share.item.later_ranges >= kInFlight;
-      for (int row = share.rank; row < share.item.columns.count << span_shift;
-           row += share.item.later_ranges) {
-        if (!together && turn++ % kCombineWarps != warp) continue;
-        CombineRow(params, share, row >> span_shift, row & ((1 << span_shift) - 1), together, warp);
+    // Rows of few parts go to the warps in turn. Then all warps take the others, one by one.
+#pragma unroll 1
+    for (int together = 0; together < 2; ++together) {
+      const int own_rows = (later_ranges >= kInFlight) == (together != 0) ? rows : 0;
+      const int total = __reduce_add_sync(kAllLanes, own_rows);
+#pragma unroll 1
+      for (int turn = together != 0 ? 0 : warp; turn < total;
+           turn += together != 0 ? 1 : kCombineWarps) {
+        int earlier_rows = 0;
+        int lane = 0;
+        SkipFinished(own_rows, turn, earlier_rows, lane);
+        const Share share = found.FromLane(lane);
+        const int row = share.rank + (turn - earlier_rows) * share.item.later_ranges;
+        CombineRow(params, share, row >> span_shift, row & ((1 << span_shift) - 1), together != 0,
+                   warp);
       }
     }
   }

@@ -30,7 +30,7 @@ KVFOLD_DEVICE float Alibi(float logit, float slope, float distance) {
 }
 
 // Those of `keys` that a query sees, counted from `origin`.
-// oracle[attend-mask]
+// oracle[attend-mask]: triton_attention_helpers.py:307-337
 KVFOLD_DEVICE KeyRange VisibleFrom(const AttendCall& call, int query, KeyRange keys, int origin) {
   const KeyRange visible = call.VisibleKeys(query, query, keys.end);
   return {max(visible.begin, keys.begin) - origin, visible.end - origin};

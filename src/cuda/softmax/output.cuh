@@ -15,7 +15,9 @@
 namespace kvfold::cuda {
 
 // Adds the sink, writes the log-sum-exp if asked to, and gives what the sum of values is multiplied
-// by. oracle[decode-softmax] oracle[attend-sinks]
+// by.
+// oracle[decode-softmax]: triton_turboquant_decode.py:229-313
+// oracle[attend-sinks]: triton_attention_helpers.py:129-138
 KVFOLD_DEVICE float Normalize(const AttendCall& call, const ColumnOwner& owner, float reference,
                               float weights, bool write_lse) {
   float factor = 1;
@@ -54,41 +56,45 @@ KVFOLD_DEVICE void WriteRow(const AttendCall& call, const ColumnOwner& owner, Wr
   }
 }
 
-// Adds a query's share of the exact tail. A few queries have few such keys, so it needs no tensor
-// cores.
+// Adds a query's share of the exact tail, eight keys at a time, with four lanes to a key. A few
+// queries have few such keys, so it needs no tensor cores.
 KVFOLD_DEVICE void AddTail(const AttendCall& call, const Columns& columns, const ColumnOwner& owner,
                            int span, SoftmaxState& state) {
+  constexpr int kAtOnce = kLanes / 4;
   const Sequence sequence = ReadSequence(call, columns.sequence);
   const KeyRange keys = sequence.Keys(call, owner.query, owner.query, /*in_tail=*/true);
   const std::byte* query = call.queries.Row(owner.token, owner.query_head);
-  const float slope = AlibiSlope(call, owner.query_head);
+  const DType dtype = call.tail_keys.dtype;
 #pragma unroll 1
-  for (int key = keys.begin; key < keys.end; ++key) {
-    const int row = sequence.TailRow(key);
-    float value[4];
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      value[i] = ReadFloat(call.tail_values.Row(row, columns.kv_head), call.tail_values.dtype,
-                           min(DimInSpan(span, i), call.cache.head_dim - 1));
-    }
+  for (int first = keys.begin; first < keys.end; first += kAtOnce) {
+    const int key = min(first + LaneRow(), keys.end - 1);
+    const std::byte* row = call.tail_keys.Row(sequence.TailRow(key), columns.kv_head);
     float dot = 0;
-#pragma unroll 1
-    for (int dim = Lane(); dim < call.cache.head_dim; dim += kLanes) {
-      const float element =
-          ReadFloat(call.tail_keys.Row(row, columns.kv_head), call.tail_keys.dtype, dim);
-      dot += Saturate(ReadFloat(query, call.queries.dtype, dim) * element, kLogitLimit);
+#pragma unroll 4
+    for (int dim = LaneInRow(); dim < call.cache.head_dim; dim += 4) {
+      dot += Saturate(ReadFloat(query, call.queries.dtype, dim) * ReadFloat(row, dtype, dim),
+                      kLogitLimit);
     }
-    float logit = Saturate(Sum(dot, 1, kLanes) * call.scale * kLog2E, kLogitLimit);
+    float logit = Saturate(Sum(dot, 1, 4) * call.scale * kLog2E, kLogitLimit);
     if (call.softcap > 0) logit = Softcap(call, logit);
-    logit = Saturate(Alibi(logit, slope, static_cast<float>(key - sequence.Position(owner.query))),
-                     kLogitLimit);
+    const auto distance = static_cast<float>(key - sequence.Position(owner.query));
+    logit = Saturate(Alibi(logit, AlibiSlope(call, owner.query_head), distance), kLogitLimit);
     // The margin leaves room to add up values as large as f32 holds.
-    state.RaiseTo(fmaxf(state.reference, logit + kValueHeadroom));
-    const float weight = Exp2(logit - state.reference);
-    state.weights += weight;
+    state.RaiseTo(fmaxf(state.reference, Max(logit, 4, kLanes) + kValueHeadroom));
+    const float own_weight = Exp2(logit - state.reference);
+#pragma unroll 1
+    for (int other = 0; other < min(keys.end - first, kAtOnce); ++other) {
+      const float weight = __shfl_sync(kAllLanes, own_weight, 4 * other);
+      const std::byte* value =
+          call.tail_values.Row(sequence.TailRow(first + other), columns.kv_head);
+      state.weights += weight;
 #pragma unroll
-    for (int i = 0; i < 4; ++i)
-      state.values[i] = Saturate(fmaf(weight, value[i], state.values[i]), kF32Max);
+      for (int i = 0; i < 4; ++i) {
+        const float element =
+            ReadFloat(value, dtype, min(DimInSpan(span, i), call.cache.head_dim - 1));
+        state.values[i] = Saturate(fmaf(weight, element, state.values[i]), kF32Max);
+      }
+    }
   }
 }
 

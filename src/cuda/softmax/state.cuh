@@ -41,7 +41,7 @@ struct SoftmaxState {
 };
 
 // Joins the rows row_at(0) to row_at(count - 1) of partial results, kInFlight at a time.
-// oracle[merge-states]
+// oracle[merge-states]: triton_merge_attn_states.py:230-280
 template <int kInFlight, typename RowAt>
 KVFOLD_DEVICE SoftmaxState Gather(RowAt row_at, int count, int dim, int span) {
   const int element = min(DimInSpan(span, 0), dim - 4);
