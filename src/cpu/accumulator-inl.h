@@ -103,7 +103,7 @@ class Accumulator {
   template <class Reader>
   HWY_NOINLINE void AddWith(const Tile& tile, Prefetcher& prefetcher) const {
     using Term = Reader::Term;
-    const int steps = RoundUp(DivideRoundingUp(tile.count, kTermsPerStep<Term>), kStepsPerTick);
+    const int steps = RoundUp(CeilDiv(tile.count, kTermsPerStep<Term>), kStepsPerTick);
     const uint8_t* const* codes = locate_codes_(tile.values.data(), steps * kTermsPerStep<Term>);
     const int block_strips = format_.chunks_per_block * kStripsPerChunk;
     for (int block = 0; block < format_.layout.blocks; ++block) {

@@ -59,7 +59,7 @@ BitPlane MakeBitPlane(const ChunkFormat& format, BitField CodePlace::* field) {
 
 void PlaceChunks(ChunkFormat& format) {
   const Layout& layout = format.layout;
-  format.chunks = DivideRoundingUp(layout.coded_dim, kChunkDim);
+  format.chunks = CeilDiv(layout.coded_dim, kChunkDim);
   format.chunks_per_block = format.chunks / layout.blocks;
   const int last_start = RoundUp(layout.coded_dim, format.IsFloat() ? 1 : 2) - kChunkDim;
   for (int chunk = 0; chunk < format.chunks; ++chunk) {

@@ -45,7 +45,7 @@ HWY_INLINE void PackCodes(const uint8_t* codes, int count, uint8_t* bytes) {
     // Each word's spare bytes are overwritten by the next.
     for (int w = 0; w < kWords; ++w) std::memcpy(&packed[(i / 8 + w) * kWidth], &words[w], 8);
   }
-  std::memcpy(bytes, packed.data(), DivideRoundingUp(count * kWidth, 8));
+  std::memcpy(bytes, packed.data(), CeilDiv(count * kWidth, 8));
 }
 
 class Encoder {

@@ -23,7 +23,7 @@ int RowsOfSequence(const AttendCall& call, int sequence) {
 }
 
 int BlocksOf(const AttendCall& call, int sequence) {
-  return DivideRoundingUp(RowsOfSequence(call, sequence), kBlockRows);
+  return CeilDiv(RowsOfSequence(call, sequence), kBlockRows);
 }
 
 // A whole block, before it is split into parts.
@@ -81,7 +81,7 @@ Schedule::Schedule(const AttendCall& call, const Workspace& workspace)
 
   // No part is cheaper than this, so the partial blocks suffice.
   const int64_t part_cost =
-      workers_ == 1 ? cost : DivideRoundingUp<int64_t>(cost, workspace.partial_blocks());
+      workers_ == 1 ? cost : CeilDiv<int64_t>(cost, workspace.partial_blocks());
   SequenceStart next = {};
   for (int sequence = 0; sequence < call.batch; ++sequence) {
     starts_[sequence] = next;
@@ -112,7 +112,7 @@ Task Schedule::TaskAt(int64_t index) const {
   task.parts = parts;
   task.first_partial = start.partial + unit * parts;
   const KeyRange all = task.keys;
-  const int share = RoundUp(DivideRoundingUp(all.end - all.begin, parts), kTileTokens);
+  const int share = RoundUp(CeilDiv(all.end - all.begin, parts), kTileTokens);
   task.keys = {std::min(all.begin + task.part * share, all.end),
                std::min(all.begin + (task.part + 1) * share, all.end)};
   return task;

@@ -3,6 +3,7 @@
 #define SRC_CPU_SIZES_H_
 
 #include "kvfold/limits.h"
+#include "src/core/arithmetic.h"
 
 namespace kvfold::cpu {
 
@@ -25,16 +26,6 @@ inline constexpr int kBlockRows = 128;
 // A constant, so that kernels reach every row from one pointer. It is an odd number of chunks, so
 // that rows fall in different cache sets.
 inline constexpr int kQueryStride = kMaxHeadDim + kChunkDim;
-
-template <typename T>
-constexpr T DivideRoundingUp(T count, T unit) {
-  return (count + unit - 1) / unit;
-}
-
-template <typename T>
-constexpr T RoundUp(T count, T unit) {
-  return DivideRoundingUp(count, unit) * unit;
-}
 
 }  // namespace kvfold::cpu
 

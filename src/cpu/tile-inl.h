@@ -159,7 +159,7 @@ class TileWalker {
 
   HWY_INLINE void ListLines(const uint8_t* first, int bytes) {
     const auto skipped = static_cast<int>(reinterpret_cast<uintptr_t>(first) % kCacheLineBytes);
-    const int count = DivideRoundingUp(skipped + bytes, kCacheLineBytes);
+    const int count = CeilDiv(skipped + bytes, kCacheLineBytes);
     WriteAddresses(first, kCacheLineBytes, count, lines_ + line_count_);
     line_count_ += count;
     for (int offset = 0; offset < bytes; offset += kMemoryPageBytes) NoteMemoryPage(first + offset);

@@ -78,6 +78,7 @@ __global__ __launch_bounds__(kCombineWarps* kLanes,
 #pragma unroll 1
     for (int together = 0; together < 2; ++together) {
       const int own_rows = (later_ranges >= kInFlight) == (together != 0) ? rows : 0;
+      // NOLINTNEXTLINE(bugprone-narrowing-conversions): clang lacks the overload for int.
       const int total = __reduce_add_sync(kAllLanes, own_rows);
 #pragma unroll 1
       for (int turn = together != 0 ? 0 : warp; turn < total;
