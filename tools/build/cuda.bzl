@@ -30,15 +30,11 @@ def _cuda_archs_flag_impl(ctx):
 
 cuda_archs_flag = rule(_cuda_archs_flag_impl, build_setting = config.string_list(flag = True))
 
-def _include_flag(directory):
-    # Bazel makes every `includes` entry a system directory, which would hide our own warnings.
-    return ["-isystem" if "external/" in directory else "-I", directory]
-
 def add_preprocessor_args(args, context, local_defines):
     """Adds the defines and include paths of a CcInfo's compilation context to a command line."""
     args.add_all(depset(local_defines, transitive = [context.defines]), format_each = "-D%s")
     args.add_all(depset(transitive = [context.quote_includes, context.includes]), format_each = "-I%s")
-    args.add_all(context.system_includes, map_each = _include_flag)
+    args.add_all(context.system_includes, before_each = "-isystem")
 
 def _cuda_objects_impl(ctx):
     context = cc_common.merge_compilation_contexts(
