@@ -60,6 +60,10 @@ struct AttendPlan {
 absl::StatusOr<AttendPlan> PlanAttend(const CacheView& cache, const AttendArgs& args,
                                       const Context& context = {});
 
+// PlanAttend's workspace_bytes alone, cheap enough to ask before every call.
+absl::StatusOr<int64_t> AttendWorkspaceBytes(const CacheView& cache, const AttendArgs& args,
+                                             const Context& context = {});
+
 // The same arguments give the same bits on every run.
 absl::Status Attend(const CacheView& cache, const AttendArgs& args, const Context& context);
 

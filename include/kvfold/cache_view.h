@@ -11,6 +11,13 @@
 
 namespace kvfold {
 
+// Centres and evens out keys before their codec sees them: the cache holds (k - offset) * gain.
+// Each is dense f32 [kv_heads, head_dim] on the cache's device, and is read when a call runs.
+struct KeyBalance {
+  ConstTensor offset;  // Finite.
+  ConstTensor gain;    // Positive and finite.
+};
+
 // The only way to hand cache memory to a call, so packed bytes never travel without their format.
 //
 // Wrapped tensors are uint8 [pages, kv_heads, page_size, bytes], at any address. The first three
@@ -29,6 +36,10 @@ class CacheView {
   absl::StatusOr<CacheView> WithScales(const std::optional<ConstTensor>& key_scale,
                                        const std::optional<ConstTensor>& value_scale) const;
 
+  // Works with any key codec. Calls still take and give unbalanced keys, an exact tail's too. A key
+  // must be read under the balance that it was stored with.
+  absl::StatusOr<CacheView> WithKeyBalance(const KeyBalance& balance) const;
+
   Format format() const { return format_; }
   Device device() const { return keys_.device; }
   int64_t num_pages() const { return keys_.shape[0]; }
@@ -41,6 +52,7 @@ class CacheView {
   const Tensor& values() const { return values_; }
   const std::optional<ConstTensor>& key_scale() const { return key_scale_; }
   const std::optional<ConstTensor>& value_scale() const { return value_scale_; }
+  const std::optional<KeyBalance>& key_balance() const { return key_balance_; }
 
  private:
   CacheView(Format format, const Tensor& keys, const Tensor& values, int head_dim, bool interleaved)
@@ -57,6 +69,7 @@ class CacheView {
   bool interleaved_;
   std::optional<ConstTensor> key_scale_;
   std::optional<ConstTensor> value_scale_;
+  std::optional<KeyBalance> key_balance_;
 };
 
 }  // namespace kvfold

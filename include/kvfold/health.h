@@ -13,7 +13,7 @@ struct Health {
     kBadPage = 2,
     kBadLength = 4,
     kBadQueryStarts = 8,
-    kBadScale = 16,
+    kBadScale = 16,  // Or a bad key balance.
   };
 
   // Key and value vectors that their codec could not represent, and stored clipped.

@@ -180,6 +180,14 @@ absl::StatusOr<AttendPlan> PlanAttend(const CacheView& cache, const AttendArgs& 
   return plan;
 }
 
+absl::StatusOr<int64_t> AttendWorkspaceBytes(const CacheView& cache, const AttendArgs& args,
+                                             const Context& context) {
+  KVFOLD_ASSIGN_OR_RETURN(const AttendCall call, MakeCall(cache, args));
+  KVFOLD_ASSIGN_OR_RETURN(const Execution execution, Lower(context, cache.device()));
+  if (IsEmpty(call)) return 0;
+  return WorkspaceBytes(cache.device(), call, execution);
+}
+
 absl::Status Attend(const CacheView& cache, const AttendArgs& args, const Context& context) {
   const Device device = cache.device();
   KVFOLD_ASSIGN_OR_RETURN(const AttendCall call, MakeCall(cache, args));

@@ -35,6 +35,14 @@ absl::Status CheckScale(std::string_view name, const std::optional<ConstTensor>&
   return CheckTensor(name, *scale, cache.device(), {DType::kF32}, {{"kv_heads or 1", size}});
 }
 
+absl::Status CheckBalance(std::string_view name, const ConstTensor& table, const CacheView& cache) {
+  KVFOLD_RETURN_IF_ERROR(
+      CheckTensor(name, table, cache.device(), {DType::kF32},
+                  {{"kv_heads", cache.num_kv_heads()}, {"head_dim", cache.head_dim()}}));
+  if (cache.num_kv_heads() == 1 || table.strides[0] == cache.head_dim()) return absl::OkStatus();
+  return BadArgument(name, "has a head stride of ", table.strides[0], ", but must be dense");
+}
+
 }  // namespace
 
 absl::StatusOr<CacheView> CacheView::Wrap(Format format, const Tensor& pages, int head_dim) {
@@ -72,6 +80,14 @@ absl::StatusOr<CacheView> CacheView::WithScales(
   CacheView view = *this;
   view.key_scale_ = key_scale;
   view.value_scale_ = value_scale;
+  return view;
+}
+
+absl::StatusOr<CacheView> CacheView::WithKeyBalance(const KeyBalance& balance) const {
+  KVFOLD_RETURN_IF_ERROR(CheckBalance("key_balance.offset", balance.offset, *this));
+  KVFOLD_RETURN_IF_ERROR(CheckBalance("key_balance.gain", balance.gain, *this));
+  CacheView view = *this;
+  view.key_balance_ = balance;
   return view;
 }
 

@@ -21,7 +21,23 @@ absl::Status CheckScales(std::string_view name, const Side& side, int heads) {
   return absl::OkStatus();
 }
 
+template <bool (*kIsValid)(float)>
+absl::Status CheckBalance(std::string_view name, const float* table, const Cache& cache,
+                          std::string_view rule) {
+  const float* end = table + cache.kv_heads * cache.head_dim;
+  const float* bad = std::find_if(table, end, [](float x) { return !kIsValid(x); });
+  if (bad == end) return absl::OkStatus();
+  return BadArgument(name, "entry [", (bad - table) / cache.head_dim, ", ",
+                     (bad - table) % cache.head_dim, "] is ", *bad, ", but must be ", rule);
+}
+
 absl::Status CheckScales(const Cache& cache) {
+  if (cache.balance.IsPresent()) {
+    KVFOLD_RETURN_IF_ERROR(
+        CheckBalance<IsValidOffset>("key_balance.offset", cache.balance.offsets, cache, "finite"));
+    KVFOLD_RETURN_IF_ERROR(CheckBalance<IsValidScale>("key_balance.gain", cache.balance.gains,
+                                                      cache, "positive and finite"));
+  }
   KVFOLD_RETURN_IF_ERROR(CheckScales("key_scale", cache.key, cache.kv_heads));
   return CheckScales("value_scale", cache.value, cache.kv_heads);
 }

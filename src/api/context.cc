@@ -36,7 +36,9 @@ absl::Status CheckFaults(const Health& health) {
       {Health::kBadPage, "page_table: an entry lay outside the cache"},
       {Health::kBadLength, "seq_lens: a length was negative or more than page_table holds"},
       {Health::kBadQueryStarts, "query_starts or tail.starts: offsets fell or lay out of range"},
-      {Health::kBadScale, "key_scale or value_scale: a scale was not positive and finite"},
+      {Health::kBadScale,
+       "key_scale, value_scale or key_balance: a scale or gain was not positive and finite, or an "
+       "offset was not finite"},
   });
   std::vector<std::string_view> causes;
   for (const auto& [fault, cause] : kCauses) {

@@ -24,6 +24,12 @@ Side LowerSide(const Tensor& vectors, Codec codec, const std::optional<ConstTens
           .codec = codec.index()};
 }
 
+Balance LowerBalance(const std::optional<KeyBalance>& balance) {
+  if (!balance.has_value()) return {};
+  return {.offsets = static_cast<const float*>(balance->offset.data),
+          .gains = static_cast<const float*>(balance->gain.data)};
+}
+
 }  // namespace
 
 Cache Lower(const CacheView& cache) {
@@ -31,6 +37,7 @@ Cache Lower(const CacheView& cache) {
   const int head_dim = cache.head_dim();
   return {.key = LowerSide(cache.keys(), format.key(), cache.key_scale(), head_dim),
           .value = LowerSide(cache.values(), format.value(), cache.value_scale(), head_dim),
+          .balance = LowerBalance(cache.key_balance()),
           .num_pages = static_cast<int>(cache.num_pages()),
           .kv_heads = cache.num_kv_heads(),
           .page_size = cache.page_size(),

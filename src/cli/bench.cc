@@ -115,6 +115,10 @@ class BenchTable {
     if (options_.sinks) facts.emplace_back("sinks");
     if (options_.alibi) facts.emplace_back("ALiBi");
     if (options_.exact_tail) facts.emplace_back("exact tail");
+    if (options_.exact_window.has_value()) {
+      facts.push_back(absl::StrCat("exact window ", *options_.exact_window));
+    }
+    if (options_.key_balance) facts.emplace_back("key balance");
     facts.emplace_back(options_.store ? "the floor copies as many bytes"
                                       : "the floor only reads the cache");
     return absl::StrCat(options_.store ? "Store" : "Attend",

@@ -30,6 +30,8 @@ struct BenchOptions {
   bool sinks = false;
   bool alibi = false;
   bool exact_tail = false;
+  std::optional<std::string> exact_window;
+  bool key_balance = false;
   bool no_baseline = false;
   std::optional<double> seconds;
   DeviceOptions device;

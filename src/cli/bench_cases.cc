@@ -44,7 +44,7 @@ absl::StatusOr<std::vector<LayerKind>> ListKinds(const BenchOptions& options) {
 absl::StatusOr<std::vector<Batch>> ListStoreBatches(const BenchOptions& options) {
   if (!options.sizes.empty() || !options.batches.empty() || !options.contexts.empty() ||
       !options.queries.empty() || options.window.has_value() || options.softcap.has_value() ||
-      options.sinks || options.alibi || options.exact_tail) {
+      options.sinks || options.alibi || options.exact_tail || options.exact_window.has_value()) {
     return Invalid("--op store takes its sizes from --tokens, and no options of attention");
   }
   std::vector<Batch> batches;
@@ -116,14 +116,19 @@ absl::StatusOr<std::vector<BenchCase>> ListCases(const BenchOptions& options, De
   KVFOLD_ASSIGN_OR_RETURN(
       const std::vector<Batch> batches,
       options.store ? ListStoreBatches(options) : ListAttendBatches(options, device));
+  int exact_window = 0;
+  if (options.exact_window.has_value()) {
+    KVFOLD_ASSIGN_OR_RETURN(
+        exact_window, ParseCount("--exact-window", *options.exact_window, kMaxSequenceLength));
+  }
   std::vector<BenchCase> cases;
   for (const LayerKind& kind : kinds) {
     KVFOLD_ASSIGN_OR_RETURN(const std::vector<Paging> pagings, ListPagings(options, kind));
     for (const Batch& batch : batches) {
       for (const auto& [page_size, layout] : pagings) {
         for (const Format format : formats) {
-          cases.push_back(
-              {kind, format, layout, page_size, batch, options.alibi, options.exact_tail});
+          cases.push_back({kind, format, layout, page_size, batch, options.alibi,
+                           options.exact_tail, exact_window, options.key_balance});
         }
       }
     }

@@ -5,7 +5,7 @@
 #include "kvfold/store.h"
 #include "src/cli/noise.h"
 #include "src/cli/tensors.h"
-#include "src/cli/units.h"
+#include "src/core/arithmetic.h"
 #include "src/core/status_macros.h"
 
 namespace kvfold::cli {
@@ -22,8 +22,8 @@ Tensor PagesAt(std::byte* data, Device device, const CacheShape& shape, int vect
 }
 
 int64_t RegionBytes(const CacheShape& shape, int vector_bytes) {
-  return RoundUp(shape.pages * shape.page_size * shape.heads.kv_heads * vector_bytes,
-                 Rig::kAlignment);
+  return RoundUp<int64_t>(shape.pages * shape.page_size * shape.heads.kv_heads * vector_bytes,
+                          Rig::kAlignment);
 }
 
 // The bytes per head of the two tensors of a separate cache, or of the one of any other and 0.
@@ -53,14 +53,30 @@ int64_t CacheShape::Bytes() const {
   return RegionBytes(*this, first) + RegionBytes(*this, second);
 }
 
-absl::StatusOr<CachePool> CachePool::Allocate(Device device, const CacheShape& shape, int copies) {
+absl::StatusOr<CachePool> CachePool::Allocate(Rig& rig, const CacheShape& shape, int copies) {
+  const Device device = rig.device();
   KVFOLD_ASSIGN_OR_RETURN(Buffer memory, Buffer::Allocate(device, copies * shape.Bytes()));
   CachePool pool(std::move(memory), shape.Bytes());
   for (int copy = 0; copy < copies; ++copy) {
     KVFOLD_ASSIGN_OR_RETURN(const CacheView view, WrapAt(pool.data(copy), device, shape));
     pool.views_.push_back(view);
   }
+  if (shape.balanced) KVFOLD_RETURN_IF_ERROR(pool.AddBalance(rig));
   return pool;
+}
+
+absl::Status CachePool::AddBalance(Rig& rig) {
+  const int heads = view(0).num_kv_heads();
+  const int head_dim = view(0).head_dim();
+  KVFOLD_ASSIGN_OR_RETURN(Buffer halves,
+                          rig.Upload(std::vector<float>(int64_t{2} * heads * head_dim, 0.5F)));
+  const Tensor both =
+      balance_.emplace(std::move(halves)).As(DType::kF32, {int64_t{2} * heads, head_dim});
+  for (CacheView& view : views_) {
+    KVFOLD_ASSIGN_OR_RETURN(
+        view, view.WithKeyBalance({SliceRows(both, 0, heads), SliceRows(both, heads, heads)}));
+  }
+  return absl::OkStatus();
 }
 
 absl::Status CachePool::FillWithNoise(Rig& rig) {

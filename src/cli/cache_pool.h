@@ -5,6 +5,7 @@
 #include <array>
 #include <cstddef>
 #include <cstdint>
+#include <optional>
 #include <string_view>
 #include <utility>
 #include <vector>
@@ -29,6 +30,7 @@ struct CacheShape {
   PageLayout layout;
   int page_size;
   int64_t pages;
+  bool balanced = false;  // Whether it has a key balance.
 
   // Of all KV heads.
   int64_t BytesPerToken() const;
@@ -38,7 +40,7 @@ struct CacheShape {
 
 class CachePool {
  public:
-  static absl::StatusOr<CachePool> Allocate(Device device, const CacheShape& shape, int copies);
+  static absl::StatusOr<CachePool> Allocate(Rig& rig, const CacheShape& shape, int copies);
 
   // Stores random vectors in every slot of every copy.
   absl::Status FillWithNoise(Rig& rig);
@@ -50,7 +52,10 @@ class CachePool {
   CachePool(Buffer memory, int64_t bytes_per_copy)
       : memory_(std::move(memory)), bytes_per_copy_(bytes_per_copy) {}
 
+  absl::Status AddBalance(Rig& rig);
+
   Buffer memory_;
+  std::optional<Buffer> balance_;
   int64_t bytes_per_copy_;
   std::vector<CacheView> views_;
 };

@@ -13,7 +13,7 @@
 #include "hwy/contrib/thread_pool/thread_pool.h"
 #include "src/cli/noise.h"
 #include "src/cli/rig.h"
-#include "src/cli/units.h"
+#include "src/core/arithmetic.h"
 
 namespace kvfold::cli {
 namespace {
@@ -23,7 +23,7 @@ uint64_t XorOfLines(const std::byte* source, int64_t bytes) {
   using Quarter = uint64_t __attribute__((vector_size(16), may_alias));
   const auto* quarters = reinterpret_cast<const Quarter*>(source);
   Quarter sum = {};
-  for (int64_t line = 0; line < DivideUp(bytes, 64); ++line, quarters += 4) {
+  for (int64_t line = 0; line < CeilDiv<int64_t>(bytes, 64); ++line, quarters += 4) {
     sum ^= (quarters[0] ^ quarters[1]) ^ (quarters[2] ^ quarters[3]);
   }
   return sum[0] ^ sum[1];
@@ -95,7 +95,7 @@ class CpuRig final : public Rig {
 
   void ForEachChunk(int64_t size, absl::FunctionRef<void(int64_t first, int64_t count)> work) {
     constexpr int64_t kChunk = int64_t{256} << 10;
-    pool_.Run(0, DivideUp(size, kChunk), [&](uint64_t chunk, size_t /*thread*/) {
+    pool_.Run(0, CeilDiv<int64_t>(size, kChunk), [&](uint64_t chunk, size_t /*thread*/) {
       const int64_t first = static_cast<int64_t>(chunk) * kChunk;
       work(first, std::min(kChunk, size - first));
     });

@@ -11,7 +11,7 @@
 #include "absl/strings/str_cat.h"
 #include "src/cli/rig.h"
 #include "src/cli/rig_kernels.h"
-#include "src/cli/units.h"
+#include "src/core/arithmetic.h"
 
 namespace kvfold::cli {
 namespace {
@@ -75,7 +75,7 @@ class CudaRig final : public Rig {
     // Plain calls first: they load the kernels, and bound a call's time from above.
     KVFOLD_ASSIGN_OR_RETURN(const double at_most, TimeOnce([&] { return call(0); }));
     const double wanted = std::clamp(kReplayMicroseconds / at_most, 1.0, kMostCallsPerReplay);
-    const int calls = static_cast<int>(RoundUp(static_cast<int>(wanted), copies));
+    const int calls = RoundUp(static_cast<int>(wanted), copies);
 
     KVFOLD_ASSIGN_OR_RETURN(const Owned<cudaGraphExec_t> graph, Capture(calls, copies, call));
     const auto replay = [&] {

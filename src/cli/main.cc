@@ -105,6 +105,11 @@ void AddAttendOptions(CLI::App& bench, BenchOptions& options) {
       bench.add_flag("--alibi", options.alibi, "Add ALiBi slopes"),
       bench.add_flag("--exact-tail", options.exact_tail,
                      "Pass the new tokens' uncompressed keys and values"),
+      bench
+          .add_option("--exact-window", options.exact_window,
+                      "Pass those of each sequence's last N tokens instead")
+          ->option_text("N")
+          ->excludes("--exact-tail"),
   };
   for (CLI::Option* option : added) option->group("ATTEND");
 }
@@ -127,6 +132,7 @@ CLI::App* AddBench(CLI::App& app, BenchOptions& options) {
           "Tokens per page, or \"unpaged\". Default: 16, or the model's own");
   AddList(bench, "--layout", options.layouts, "LAYOUT",
           "head-major (the default), token-major, or separate as in ggml");
+  bench.add_flag("--key-balance", options.key_balance, "Give the cache a key balance");
   bench.add_flag("--no-baseline", options.no_baseline, "Skip the comparison with bf16");
   bench
       .add_option("--seconds", options.seconds,

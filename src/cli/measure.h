@@ -25,6 +25,8 @@ struct BenchCase {
   Batch batch;                   // A store writes the batch's queries' tokens.
   bool alibi;
   bool exact_tail;
+  int exact_window;  // How many of each sequence's last tokens are exact, or 0.
+  bool key_balance;
 };
 
 struct Measurement {

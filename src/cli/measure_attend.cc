@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <cmath>
 #include <cstdint>
+#include <optional>
 #include <vector>
 
 #include "absl/strings/str_cat.h"
@@ -10,6 +11,7 @@
 #include "src/cli/measure.h"
 #include "src/cli/tensors.h"
 #include "src/cli/units.h"
+#include "src/core/arithmetic.h"
 #include "src/format/floats.h"
 
 namespace kvfold::cli {
@@ -19,31 +21,50 @@ namespace {
 struct PagedBatch {
   std::vector<Sequence> sequences;
   std::optional<int> window;
+  int exact_window;
   int page_size = 0;
   int64_t table_width = 0;
   int64_t pages = 0;
   int64_t queries = 0;
   int64_t visible_tokens = 0;
+  int64_t exact_tokens = 0;  // Those of them in the exact window.
   int64_t visible_pairs = 0;
 
   explicit PagedBatch(const BenchCase& bench)
-      : sequences(bench.batch.Sequences()), window(bench.kind.window) {
+      : sequences(bench.batch.Sequences()),
+        window(bench.kind.window),
+        exact_window(bench.exact_window) {
     const int longest = std::ranges::max(sequences, {}, &Sequence::length).length;
     page_size = bench.page_size.value_or(longest);
-    table_width = DivideUp(longest, page_size);
+    table_width = CeilDiv<int64_t>(longest, page_size);
     for (const Sequence& sequence : sequences) {
       pages += EndPage(sequence) - FirstPage(sequence);
       queries += sequence.queries;
       visible_tokens += sequence.length - sequence.FirstVisible(window);
+      exact_tokens += ExactTokens(sequence);
       visible_pairs += sequence.VisiblePairs(window);
     }
   }
 
+  int ExactTokens(const Sequence& sequence) const {
+    return std::min(exact_window, sequence.length - sequence.FirstVisible(window));
+  }
   int64_t FirstPage(const Sequence& sequence) const {
     return sequence.FirstVisible(window) / page_size;
   }
-  int64_t EndPage(const Sequence& sequence) const { return DivideUp(sequence.length, page_size); }
+  int64_t EndPage(const Sequence& sequence) const {
+    return CeilDiv<int64_t>(sequence.length, page_size);
+  }
 };
+
+int64_t ExactBytes(const PagedBatch& batch, const Heads& heads) {
+  return 2 * batch.exact_tokens * heads.kv_heads * heads.head_dim * SizeOf(DType::kBf16);
+}
+
+int64_t BytesRead(const PagedBatch& batch, const CacheShape& shape) {
+  return (batch.visible_tokens - batch.exact_tokens) * shape.BytesPerToken() +
+         ExactBytes(batch, shape.heads);
+}
 
 Footprint FootprintOf(const PagedBatch& batch, const CacheShape& shape) {
   const auto real = [](int64_t count) { return static_cast<double>(count); };
@@ -51,11 +72,13 @@ Footprint FootprintOf(const PagedBatch& batch, const CacheShape& shape) {
   const double page_table = real(std::ssize(batch.sequences) * batch.table_width) * sizeof(int32_t);
   const double query_tensor =
       real(batch.queries * shape.heads.query_heads * shape.heads.head_dim) * SizeOf(DType::kBf16);
+  const int64_t for_windows =
+      batch.exact_tokens > 0 ? ExactBytes(batch, shape.heads) + BytesRead(batch, shape) : 0;
   // The queries, the output, its copy on the host, and an exact tail.
   constexpr int kQueryTensors = 5;
   return {
-      .touched_per_call = real(batch.visible_tokens) * real(shape.BytesPerToken()),
-      .allocated_per_copy = slots * real(shape.BytesPerToken()),
+      .touched_per_call = real(BytesRead(batch, shape)),
+      .allocated_per_copy = slots * real(shape.BytesPerToken()) + real(for_windows),
       .allocated_once = 2 * page_table + kQueryTensors * query_tensor + slots * sizeof(int64_t)};
 }
 
@@ -106,6 +129,27 @@ absl::Status AddOptions(Arena& arena, const BenchCase& bench, AttendArgs& args) 
   return absl::OkStatus();
 }
 
+// One for each copy of the cache, so that they are as cold as it is.
+absl::StatusOr<std::vector<ExactTail>> MakeExactWindows(Arena& arena, const PagedBatch& batch,
+                                                        const Heads& heads, int copies) {
+  if (batch.exact_tokens > kMaxSequenceLength) {
+    return Invalid("needs more than ", kMaxSequenceLength, " exact tokens");
+  }
+  std::vector<int32_t> ends = {0};
+  for (const Sequence& sequence : batch.sequences)
+    ends.push_back(ends.back() + batch.ExactTokens(sequence));
+  KVFOLD_ASSIGN_OR_RETURN(const Tensor starts, arena.Upload(ends, DType::kI32, {std::ssize(ends)}));
+  const int64_t tokens = batch.exact_tokens;
+  KVFOLD_ASSIGN_OR_RETURN(const Tensor rows,
+                          arena.Noise({2 * tokens * copies, heads.kv_heads, heads.head_dim}));
+  std::vector<ExactTail> windows;
+  for (int64_t first = 0; first < rows.shape[0]; first += 2 * tokens) {
+    windows.push_back(
+        {SliceRows(rows, first, tokens), SliceRows(rows, first + tokens, tokens), starts});
+  }
+  return windows;
+}
+
 absl::Status CheckOutput(const Buffer& out, const Context& context) {
   KVFOLD_ASSIGN_OR_RETURN(const Health health, ReadHealth(context));
   KVFOLD_RETURN_IF_ERROR(CheckFaults(health));
@@ -126,17 +170,17 @@ absl::Status CheckOutput(const Buffer& out, const Context& context) {
 absl::StatusOr<Measurement> MeasureAttend(Rig& rig, const BenchCase& bench, double seconds) {
   const auto [query_heads, kv_heads, head_dim] = bench.kind.heads;
   const PagedBatch batch(bench);
-  const CacheShape shape = {bench.format, bench.kind.heads, bench.layout, batch.page_size,
-                            batch.pages};
+  const CacheShape shape = {bench.format,    bench.kind.heads, bench.layout,
+                            batch.page_size, batch.pages,      bench.key_balance};
   Measurement result;
   KVFOLD_ASSIGN_OR_RETURN(result.rotation, PlanRotation(rig, FootprintOf(batch, shape)));
   if (batch.pages > kMaxPages) return Invalid("needs more than ", kMaxPages, " pages");
   const int copies = result.rotation.copies;
-  result.bytes = batch.visible_tokens * shape.BytesPerToken();
+  result.bytes = BytesRead(batch, shape);
   // A multiply and an add, for the logit and for the output.
   result.flops = 4.0 * query_heads * head_dim * static_cast<double>(batch.visible_pairs);
 
-  KVFOLD_ASSIGN_OR_RETURN(CachePool pool, CachePool::Allocate(rig.device(), shape, copies));
+  KVFOLD_ASSIGN_OR_RETURN(CachePool pool, CachePool::Allocate(rig, shape, copies));
   KVFOLD_RETURN_IF_ERROR(pool.FillWithNoise(rig));
 
   constexpr uint16_t kBf16Nan = 0xFFFF;
@@ -148,11 +192,27 @@ absl::StatusOr<Measurement> MeasureAttend(Rig& rig, const BenchCase& bench, doub
   KVFOLD_ASSIGN_OR_RETURN(args.queries, arena.Noise({batch.queries, query_heads, head_dim}));
   KVFOLD_RETURN_IF_ERROR(AddSequences(arena, batch, args));
   KVFOLD_RETURN_IF_ERROR(AddOptions(arena, bench, args));
+  std::vector<ExactTail> windows;
+  std::optional<Buffer> floor_memory;  // With exact windows, a call reads more than a copy holds.
+  const int64_t floor_stride = RoundUp<int64_t>(result.bytes, Rig::kAlignment);
+  if (batch.exact_tokens > 0) {
+    KVFOLD_ASSIGN_OR_RETURN(windows, MakeExactWindows(arena, batch, shape.heads, copies));
+    KVFOLD_ASSIGN_OR_RETURN(floor_memory,
+                            rig.AllocateNoise(floor_stride * copies / SizeOf(DType::kBf16)));
+    args.tail = windows.front();
+  }
   KVFOLD_ASSIGN_OR_RETURN(Context context, arena.MakeContext());
   KVFOLD_ASSIGN_OR_RETURN(result.kernel, arena.PrepareAttend(pool.view(0), args, context));
 
-  const auto attend = [&](int copy) { return Attend(pool.view(copy), args, context); };
-  const auto read = [&](int copy) { return rig.Read(pool.data(copy), result.bytes); };
+  const auto attend = [&](int copy) {
+    if (!windows.empty()) args.tail = windows[copy];
+    return Attend(pool.view(copy), args, context);
+  };
+  const auto read = [&](int copy) {
+    return rig.Read(
+        floor_memory.has_value() ? floor_memory->data() + copy * floor_stride : pool.data(copy),
+        result.bytes);
+  };
   KVFOLD_ASSIGN_OR_RETURN(result.microseconds, rig.Time(copies, seconds, attend));
   KVFOLD_ASSIGN_OR_RETURN(result.floor_microseconds, rig.Time(copies, seconds / 2, read));
   result.check = CheckOutput(out, context);

@@ -7,7 +7,7 @@
 #include "src/cli/arena.h"
 #include "src/cli/measure.h"
 #include "src/cli/tensors.h"
-#include "src/cli/units.h"
+#include "src/core/arithmetic.h"
 
 namespace kvfold::cli {
 namespace {
@@ -45,7 +45,7 @@ absl::Status TimeStore(Rig& rig, const CacheShape& shape, int64_t tokens, double
                        Measurement& result) {
   const int copies = result.rotation.copies;
   Arena arena(rig);
-  KVFOLD_ASSIGN_OR_RETURN(const CachePool pool, CachePool::Allocate(rig.device(), shape, copies));
+  KVFOLD_ASSIGN_OR_RETURN(const CachePool pool, CachePool::Allocate(rig, shape, copies));
   KVFOLD_ASSIGN_OR_RETURN(
       const Tensor inputs,
       arena.Noise({2 * tokens * copies, shape.heads.kv_heads, shape.heads.head_dim}));
@@ -65,7 +65,7 @@ absl::Status TimeStore(Rig& rig, const CacheShape& shape, int64_t tokens, double
 
 // A copy that reads and writes as many bytes in all as the store does.
 absl::StatusOr<double> TimeCopy(Rig& rig, int64_t bytes_moved, int copies, double seconds) {
-  const int64_t half = RoundUp(bytes_moved / 2, Rig::kAlignment);
+  const int64_t half = RoundUp<int64_t>(bytes_moved / 2, Rig::kAlignment);
   KVFOLD_ASSIGN_OR_RETURN(const Buffer memory,
                           rig.AllocateNoise(2 * half * copies / SizeOf(DType::kBf16)));
   return rig.Time(copies, seconds, [&](int copy) {
@@ -80,8 +80,9 @@ absl::StatusOr<Measurement> MeasureStore(Rig& rig, const BenchCase& bench, doubl
   const Heads& heads = bench.kind.heads;
   const int tokens = bench.batch.parts.front().queries;
   const int page_size = bench.page_size.value_or(tokens);
-  const CacheShape shape = {bench.format, heads, bench.layout, page_size,
-                            DivideUp(tokens, page_size)};
+  const CacheShape shape = {
+      bench.format,     heads, bench.layout, page_size, CeilDiv<int64_t>(tokens, page_size),
+      bench.key_balance};
   const int64_t input_bytes =
       int64_t{2} * tokens * heads.kv_heads * heads.head_dim * SizeOf(DType::kBf16);
 

@@ -6,7 +6,7 @@
 #include "kvfold/store.h"
 #include "src/cli/cache_pool.h"
 #include "src/cli/tensors.h"
-#include "src/cli/units.h"
+#include "src/core/arithmetic.h"
 
 namespace kvfold::cli {
 namespace {
@@ -54,7 +54,7 @@ absl::Status Trial::Upload() {
                           UploadVectors(layer_.queries, layer_.queries.tokens - queries_));
 
   // Each query is a decode step: a sequence of its own length, on the same pages as the others.
-  const int64_t pages = DivideUp(tokens, kPageSize);
+  const int64_t pages = CeilDiv<int64_t>(tokens, kPageSize);
   KVFOLD_ASSIGN_OR_RETURN(args_.page_table,
                           arena_.Upload(Consecutive<int32_t>(0, pages), DType::kI32, {1, pages}));
   args_.page_table.shape[0] = queries_;
@@ -84,8 +84,8 @@ absl::StatusOr<TrialResult> Trial::Run(Format format) {
   Arena arena(rig_);
   KVFOLD_ASSIGN_OR_RETURN(Context context, arena.MakeContext());
   const CacheShape shape = {format, heads, PageLayout::kHeadMajor, kPageSize,
-                            DivideUp(tokens, kPageSize)};
-  KVFOLD_ASSIGN_OR_RETURN(const CachePool pool, CachePool::Allocate(rig_.device(), shape, 1));
+                            CeilDiv<int64_t>(tokens, kPageSize)};
+  KVFOLD_ASSIGN_OR_RETURN(const CachePool pool, CachePool::Allocate(rig_, shape, 1));
   const CacheView& cache = pool.view(0);
   for (int64_t first = 0; first < tokens; first += kTokensPerStep) {
     KVFOLD_RETURN_IF_ERROR(StoreFrom(first, cache, context));

@@ -28,9 +28,6 @@ std::string FormatCount(int64_t count);
 absl::StatusOr<int64_t> ParseBytes(std::string_view what, std::string_view text);
 std::string FormatBytes(double bytes);
 
-constexpr int64_t DivideUp(int64_t a, int64_t b) { return (a + b - 1) / b; }
-constexpr int64_t RoundUp(int64_t a, int64_t b) { return DivideUp(a, b) * b; }
-
 }  // namespace kvfold::cli
 
 #endif  // SRC_CLI_UNITS_H_

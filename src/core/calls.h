@@ -41,9 +41,20 @@ struct Side {
 
 constexpr bool IsValidScale(float scale) { return scale > 0 && scale <= kF32Max; }
 
+constexpr bool IsValidOffset(float offset) { return -kF32Max <= offset && offset <= kF32Max; }
+
+// A cache holds (key - offset) * gain. Both are [kv_heads][head_dim], or null.
+struct Balance {
+  const float* offsets;
+  const float* gains;
+
+  constexpr bool IsPresent() const { return gains != nullptr; }
+};
+
 struct Cache {
   Side key;
   Side value;
+  Balance balance;
   int num_pages;
   int kv_heads;
   int page_size;
@@ -51,6 +62,10 @@ struct Cache {
   int slot_bytes;  // 0 unless each value directly follows its key.
 
   constexpr int64_t NumSlots() const { return int64_t{num_pages} * page_size; }
+  // Only if there is a balance.
+  constexpr Balance BalanceOf(int head) const {
+    return {balance.offsets + head * head_dim, balance.gains + head * head_dim};
+  }
 };
 
 struct Slots {

@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <array>
 #include <atomic>
+#include <cstddef>
 #include <cstdint>
 #include <limits>
 #include <string>
@@ -20,6 +21,7 @@
 #include "hwy/foreach_target.h"  // Must precede highway.h.
 #include "hwy/highway.h"
 #include "src/cpu/accumulator-inl.h"
+#include "src/cpu/balance-inl.h"
 #include "src/cpu/partial-inl.h"
 #include "src/cpu/scorer-inl.h"
 #include "src/cpu/softmax-inl.h"
@@ -71,7 +73,8 @@ class TaskRunner {
             .pages = call_.page_table + task_.sequence * call_.page_table_stride,
             .page_size = call_.cache.page_size,
             .first_position = 0,
-            .interleaved = call_.cache.slot_bytes != 0};
+            .interleaved = call_.cache.slot_bytes != 0,
+            .balanced = call_.cache.balance.IsPresent()};
   }
 
   Source TailSource(int first_position) const {
@@ -86,7 +89,26 @@ class TaskRunner {
             .pages = &kOnlyPage,
             .page_size = std::numeric_limits<int>::max(),
             .first_position = first_position,
-            .interleaved = false};
+            .interleaved = false,
+            .balanced = false};
+  }
+
+  void StartRow(const Source& source, int row, Scorer& scorer) const {
+    const RowPlace place = PlaceOfRow(call_, task_, row);
+    RowState& state = scratch_.rows[row];
+    state.position = place.position;
+    state.slope = call_.alibi == nullptr ? 0 : call_.alibi[place.head];
+    state.logit_shift = 0;
+    const auto set_query = [&](const std::byte* query, DType dtype) HWY_ATTR {
+      scorer.SetQuery(row, query, dtype, call_.cache.head_dim,
+                      double{call_.scale} * source.keys.scale);
+    };
+    const std::byte* query = call_.queries.Row(place.token, place.head);
+    const DType dtype = call_.queries.dtype;
+    if (!source.balanced) return set_query(query, dtype);
+    Balancer balancer(call_.cache, task_.kv_head);
+    state.logit_shift = Saturate(balancer.DotOffset(query, dtype) * call_.scale, kLogitLimit);
+    set_query(balancer.BalanceQuery(query, dtype), DType::kF32);
   }
 
   HWY_NOINLINE void AttendTo(const Source& source, const ChunkFormat& keys,
@@ -94,13 +116,7 @@ class TaskRunner {
                              const PartialBlock& result) const {
     Scorer scorer(keys, scratch_, task_.rows);
     const Accumulator accumulator(values, scratch_, task_.rows);
-    for (int row = 0; row < task_.rows; ++row) {
-      const RowPlace place = PlaceOfRow(call_, task_, row);
-      scratch_.rows[row].position = place.position;
-      scratch_.rows[row].slope = call_.alibi == nullptr ? 0 : call_.alibi[place.head];
-      scorer.SetQuery(row, call_.queries.Row(place.token, place.head), call_.queries.dtype,
-                      call_.cache.head_dim, double{call_.scale} * source.keys.scale);
-    }
+    for (int row = 0; row < task_.rows; ++row) StartRow(source, row, scorer);
 
     for (int begin = range.begin; begin < range.end; begin += kKeysPerSpan) {
       const int end = std::min(begin + kKeysPerSpan, range.end);

@@ -1,4 +1,5 @@
 #include <array>
+#include <cstddef>
 #include <cstdint>
 #include <cstring>
 
@@ -13,6 +14,7 @@
 #define HWY_TARGET_INCLUDE "src/cpu/load.cc"
 #include "hwy/foreach_target.h"  // Must precede highway.h.
 #include "hwy/highway.h"
+#include "src/cpu/balance-inl.h"
 #include "src/cpu/decode-inl.h"
 #include "src/cpu/floats-inl.h"
 #include "src/cpu/nibbles-inl.h"
@@ -21,12 +23,10 @@
 HWY_BEFORE_NAMESPACE();
 namespace kvfold::cpu::HWY_NAMESPACE {
 
-// A product that overflows saturates, but an infinity that the cache holds stays one.
 HWY_INLINE void ApplyScale(float* elements, int count, float scale) {
   for (int i = 0; i < count; i += kLanes) {
     const F32s x = hn::Load(kF32, elements + i);
-    const F32s scaled = SaturateLanes(hn::Mul(x, hn::Set(kF32, scale)), kF32Max);
-    hn::Store(hn::IfThenElse(hn::IsFinite(x), scaled, x), kF32, elements + i);
+    hn::Store(SaturateIfFinite(x, hn::Mul(x, hn::Set(kF32, scale))), kF32, elements + i);
   }
 }
 
@@ -51,7 +51,15 @@ void LoadSide(const LoadCall& call, Role role, int64_t begin, int64_t end) {
       decode(vector, *locate_codes(&vector, 1), elements.data());
       RotateBack(side.layout, elements.data());
       if (side.scales != nullptr) ApplyScale(elements.data(), format.Columns(), side.Scale(head));
-      std::memcpy(rows.Row(token, head), elements.data(), cache.head_dim * sizeof(float));
+      const auto write = [&](const std::byte* row) {
+        std::memcpy(rows.Row(token, head), row, cache.head_dim * sizeof(float));
+      };
+      const auto* held = reinterpret_cast<const std::byte*>(elements.data());
+      if (role == Role::kKeys && cache.balance.IsPresent()) {
+        write(Balancer(cache, head).RestoreKey(held));
+      } else {
+        write(held);
+      }
     }
   }
 }

@@ -65,7 +65,9 @@ class Softmax {
       float* sums = scratch_.sums + row * scratch_.SumsStride();
 
       const F32s scale = hn::Set(kF32, state.logit_scale);
-      F32s peaks = Update(logits, [&](F32s score, int) HWY_ATTR { return hn::Mul(score, scale); });
+      const F32s shift = hn::Set(kF32, state.logit_shift);
+      F32s peaks =
+          Update(logits, [&](F32s score, int) HWY_ATTR { return hn::MulAdd(score, scale, shift); });
       if (!is_plain || !hn::AllTrue(kF32, hn::Le(hn::Abs(peaks), hn::Set(kF32, kLogitLimit)))) {
         peaks = ApplyOptions(tile, row, logits);
       }

@@ -1,4 +1,5 @@
 #include <atomic>
+#include <cstddef>
 #include <cstdint>
 
 #include "src/core/calls.h"
@@ -10,6 +11,7 @@
 #define HWY_TARGET_INCLUDE "src/cpu/store.cc"
 #include "hwy/foreach_target.h"  // Must precede highway.h.
 #include "hwy/highway.h"
+#include "src/cpu/balance-inl.h"
 #include "src/cpu/encode-inl.h"
 
 HWY_BEFORE_NAMESPACE();
@@ -28,8 +30,15 @@ uint64_t StoreTokens(const StoreCall& call, int64_t begin, int64_t end) {
     const int64_t page = slot / cache.page_size;
     const int64_t position = slot % cache.page_size;
     for (int head = 0; head < cache.kv_heads; ++head) {
-      saturated += keys.Encode(call.keys.Row(token, head), call.keys.dtype, cache.key.Scale(head),
-                               cache.key.Vector(page, head, position));
+      const auto encode_key = [&](const std::byte* row, DType dtype) HWY_ATTR {
+        return keys.Encode(row, dtype, cache.key.Scale(head),
+                           cache.key.Vector(page, head, position));
+      };
+      const std::byte* key = call.keys.Row(token, head);
+      saturated +=
+          cache.balance.IsPresent()
+              ? encode_key(Balancer(cache, head).BalanceKey(key, call.keys.dtype), DType::kF32)
+              : encode_key(key, call.keys.dtype);
       saturated += values.Encode(call.values.Row(token, head), call.values.dtype,
                                  cache.value.Scale(head), cache.value.Vector(page, head, position));
     }

@@ -36,6 +36,7 @@ struct Source {
   int page_size;
   int first_position;  // Of the first token of the first page.
   bool interleaved;    // Whether each value directly follows its key.
+  bool balanced;       // Whether the keys are under the cache's balance.
 };
 
 inline constexpr int kAddressLanes = kLanes / 2;

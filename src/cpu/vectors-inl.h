@@ -80,6 +80,11 @@ HWY_INLINE F32s SaturateLanes(F32s x, float limit) {
   return hn::IfThenElse(hn::Gt(hn::Abs(x), bound), hn::CopySignToAbs(bound, x), x);
 }
 
+// A result that overflowed saturates, but one that came from an infinity or a NaN stays as it is.
+HWY_INLINE F32s SaturateIfFinite(F32s source, F32s result) {
+  return hn::IfThenElse(hn::IsFinite(source), SaturateLanes(result, kF32Max), source);
+}
+
 // Hides a value's origin from the compiler. Otherwise GCC reloads operands that it should keep, and
 // reorders or copies running integer sums until they spill.
 template <class V>

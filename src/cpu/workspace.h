@@ -26,6 +26,7 @@ struct PartialBlock {
 
 struct RowState {
   float logit_scale;  // Turns the row's scores into logits.
+  float logit_shift;  // Added to them, for the offset that balanced keys lack.
   float slope;
   int position;
   float peak;          // The largest logit so far.

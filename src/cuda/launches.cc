@@ -16,6 +16,11 @@
 namespace kvfold::cuda {
 namespace {
 
+absl::Status CheckUnbalanced(const Cache& cache) {
+  if (!cache.balance.IsPresent()) return absl::OkStatus();
+  return absl::UnimplementedError("key_balance: the CUDA back end does not take one");
+}
+
 // Lengths are on the device, so a call that might have long chunks launches both kernels, and each
 // finds its own sequences. They use the workspace one after the other.
 struct AttendPlans {
@@ -43,6 +48,7 @@ absl::Status LaunchAndCombine(Kernel<Params> kernel, KernelPlan& plan, int multi
 }  // namespace
 
 absl::Status Store(const StoreCall& call, const Execution& execution) {
+  KVFOLD_RETURN_IF_ERROR(CheckUnbalanced(call.cache));
   const StoreParams params = PlanStore(call, execution.health);
   const int blocks =
       CeilDiv(call.slots.count * call.cache.kv_heads, kStoreThreads >> params.group_shift);
@@ -53,6 +59,7 @@ absl::Status Store(const StoreCall& call, const Execution& execution) {
 }
 
 absl::Status Load(const LoadCall& call, const Execution& execution) {
+  KVFOLD_RETURN_IF_ERROR(CheckUnbalanced(call.cache));
   const LaunchShape keys_then_values = {
       .blocks = CeilDiv(call.slots.count * call.cache.kv_heads, kLoadWarps),
       .warps = kLoadWarps,
@@ -66,6 +73,7 @@ absl::Status Merge(const MergeCall& call, const Execution& execution) {
 }
 
 absl::Status Attend(const AttendCall& call, const Execution& execution) {
+  KVFOLD_RETURN_IF_ERROR(CheckUnbalanced(call.cache));
   KVFOLD_ASSIGN_OR_RETURN(AttendPlans plans, Plan(call, execution));
   KVFOLD_RETURN_IF_ERROR(LaunchAndCombine(GetDecodeKernel(plans.decode.variant), plans.decode,
                                           plans.multiprocessors, execution));

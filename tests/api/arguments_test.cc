@@ -156,6 +156,19 @@ TEST(Arguments, OfWithScales) {
   ExpectOk(CheckRefused(k8v4.view().WithScales(key_scale, value_scale).status(), "value_scale"));
 }
 
+TEST(Arguments, OfWithKeyBalance) {
+  const TestCache cache({.kv_heads = 3, .key_offset = 1}, 1);
+  KeyBalance balance = cache.view().key_balance().value();
+  const auto apply = [&] { return cache.view().WithKeyBalance(balance).status(); };
+  Call call(apply);
+  call.ExpectChecks("key_balance.offset", balance.offset);
+  call.ExpectChecks("key_balance.gain", balance.gain);
+  ConstTensor repeated = balance.gain;
+  repeated.strides[0] = 0;
+  call.ExpectRefuses("key_balance.gain", balance.gain, repeated);
+  ExpectOk(apply());
+}
+
 TEST(Arguments, OfStore) {
   StoreProblem problem({});
   ConstTensor keys = problem.inputs().tensor(Part::kKey);

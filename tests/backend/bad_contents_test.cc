@@ -141,6 +141,35 @@ TEST_P(BadContents, Scales) {
   }
 }
 
+struct BadBalance {
+  bool in_gain;
+  float value;
+
+  std::string_view Argument() const { return in_gain ? "key_balance.gain" : "key_balance.offset"; }
+
+  void Plant(TestCache& cache) const {
+    Array& table = in_gain ? cache.balance_gains() : cache.balance_offsets();
+    std::vector<float> row = table.Floats(0);
+    row[row.size() - 3] = value;
+    table.SetFloats(0, row);
+    table.Upload();
+  }
+};
+
+constexpr auto kBadBalances = std::to_array<BadBalance>(
+    {{true, 0}, {true, -1}, {true, INFINITY}, {true, NAN}, {false, -INFINITY}, {false, NAN}});
+
+TEST_P(BadContents, KeyBalance) {
+  AttendCase c = ThreeSequences();
+  c.cache.key_offset = 1;
+  for (const BadBalance& bad : kBadBalances) {
+    AttendProblem problem(c);
+    bad.Plant(problem.cache());
+    ExpectOk(TestBadAttend(problem, bad.Argument(), bad.value,
+                           {.usual = Outcome::kNan, .faults = Health::kBadScale}));
+  }
+}
+
 absl::Status TestBadSlot(DType slot_type, int64_t beyond) {
   StoreProblem problem({.slot_type = slot_type});
   const CacheView view = problem.cache().view();
@@ -163,11 +192,8 @@ TEST(StoreBadContents, Slots) {
   }
 }
 
-absl::Status TestBadStoreScale(Part part, float scale) {
-  StoreProblem problem({.cache = {.format = "fp8", .key_scales = {1}, .value_scales = {1}}});
-  problem.cache().SetScales(part, {scale});
+absl::Status TestBadStoreScale(StoreProblem& problem, Part part, std::string_view argument) {
   if (!TestDevice().is_cuda()) {
-    const std::string argument = absl::StrCat(NameOf(part), "_scale");
     KVFOLD_RETURN_IF_ERROR(CheckRefused(problem.Store(), argument, problem.cache().arrays()));
     return CheckRefused(problem.Load(), argument, problem.loaded().arrays());
   }
@@ -185,9 +211,21 @@ absl::Status TestBadStoreScale(Part part, float scale) {
 TEST(StoreBadContents, Scales) {
   for (const Part part : kParts) {
     for (const float scale : kBadScales) {
+      StoreProblem problem({.cache = {.format = "fp8", .key_scales = {1}, .value_scales = {1}}});
+      problem.cache().SetScales(part, {scale});
+      const std::string argument = absl::StrCat(NameOf(part), "_scale");
       ExpectOk(
-          Labelled(absl::StrCat(NameOf(part), " scale ", scale), TestBadStoreScale(part, scale)));
+          Labelled(absl::StrCat(argument, " ", scale), TestBadStoreScale(problem, part, argument)));
     }
+  }
+}
+
+TEST(StoreBadContents, KeyBalance) {
+  for (const BadBalance& bad : kBadBalances) {
+    StoreProblem problem({.cache = {.kv_heads = 1, .key_offset = 1}});
+    bad.Plant(problem.cache());
+    ExpectOk(Labelled(absl::StrCat(bad.Argument(), " ", bad.value),
+                      TestBadStoreScale(problem, Part::kKey, bad.Argument())));
   }
 }
 

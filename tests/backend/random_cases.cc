@@ -28,6 +28,7 @@ CacheSpec DrawCache(Random& random) {
   cache.arrangement = random.Pick(AllArrangements());
   cache.key_scales = DrawScales(random, cache.kv_heads);
   cache.value_scales = DrawScales(random, cache.kv_heads);
+  if (random.OneIn(3)) cache.key_offset = random.Uniform(0, 12);
   return cache;
 }
 

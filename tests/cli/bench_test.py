@@ -47,6 +47,12 @@ def test_counts_only_what_is_visible():
     assert (visible_pairs(windowed), windowed["bytes"]) == (15, 7 * TOKEN_BYTES)
 
 
+def test_an_exact_window_is_counted_in_bf16():
+    (row,) = rows(*SMALL, "--size", "1x100+1x5", "--exact-window", 20, "--key-balance")
+    assert row["bytes"] == 80 * TOKEN_BYTES + 25 * 2 * (2 * 64 * 2)
+    assert row["output_ok"]
+
+
 def test_a_mixed_batch_is_compared_with_its_parts():
     mixed, *parts = rows(*SMALL, "--size", "3x10-50+1x30:4,3x10-50,1x30:4", "--no-baseline")
     assert mixed["bytes"] == sum(part["bytes"] for part in parts)

@@ -65,6 +65,7 @@ AttendCall MakeCall(const Shape& shape) {
   AttendCall call = {};
   call.cache = {side(0, key, shape.key),
                 side(key.bytes, value, shape.value),
+                Balance{},
                 1 << 20,
                 shape.kv_heads,
                 shape.page_size,

@@ -90,6 +90,7 @@ std::vector<float> AttendProblem::DrawVector(const Site& site) {
   }
   std::vector<float> vector(dim);
   random_.Fill(vector, deviation);
+  if (site.role == Role::kKey) cache_.AddKeyOffset(site.head, vector);
   if (case_.edit) case_.edit(site, vector);
   return vector;
 }

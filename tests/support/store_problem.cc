@@ -101,6 +101,7 @@ StoreProblem::StoreProblem(const StoreCase& c)
   ForEachVector([&](Part part, int token, int head) {
     if (slots_[token] < 0) return;
     random.Fill(vector, std::exp2(random.Uniform(-4, 4)));
+    if (part == Part::kKey) cache_.AddKeyOffset(head, vector);
     if (c.edit) c.edit(part, token, head, vector);
     inputs_.Set(part, token, head, vector);
   });
@@ -146,7 +147,7 @@ absl::Status StoreProblem::CompareCache(uint64_t faults) {
   ForEachVector([&](Part part, int token, int head) {
     if (!status.ok() || !IsInCache(slots_[token])) return;
     const Layout& layout = cache_.layout(part);
-    const std::vector<float> vector = inputs_.Get(part, token, head);
+    const std::vector<float> vector = cache_.Balanced(part, head, inputs_.Get(part, token, head));
     std::vector<uint8_t> expected(layout.bytes);
     if (reference::Encode(layout, vector, cache_.Scale(part, head), expected.data())) {
       ++health.saturated_vectors;

@@ -2,6 +2,9 @@
 
 #include <algorithm>
 #include <array>
+#include <cmath>
+#include <functional>
+#include <numeric>
 #include <optional>
 #include <span>
 #include <string>
@@ -11,6 +14,7 @@
 #include "absl/strings/str_join.h"
 #include "src/format/codec_table.h"
 #include "src/reference/codec.h"
+#include "tests/support/random.h"
 
 namespace kvfold::test {
 namespace {
@@ -58,6 +62,7 @@ std::string Describe(const CacheSpec& spec) {
     absl::StrAppend(&text, " scales=", absl::StrJoin(spec.key_scales, ","), "/",
                     absl::StrJoin(spec.value_scales, ","));
   }
+  if (spec.key_offset.has_value()) absl::StrAppend(&text, " key_offset=", *spec.key_offset);
   return text;
 }
 
@@ -70,6 +75,7 @@ TestCache::TestCache(const CacheSpec& spec, int pages)
   };
   sides_ = {make_side(format_.key(), spec.key_scales),
             make_side(format_.value(), spec.value_scales)};
+  if (spec.key_offset.has_value()) balance_ = DrawBalance();
 
   const auto add_array = [&](int bytes, const Spacing& spacing) {
     arrays_.push_back(Array(DType::kU8, {pages, spec.kv_heads, spec.page_size, bytes}, spacing));
@@ -92,7 +98,44 @@ CacheView TestCache::view() const {
       arrays_.size() == 1
           ? CacheView::Wrap(format_, arrays_[0].tensor(), spec_.head_dim)
           : CacheView::Wrap(format_, arrays_[0].tensor(), arrays_[1].tensor(), spec_.head_dim);
-  return unscaled.value().WithScales(scales(Part::kKey), scales(Part::kValue)).value();
+  const CacheView scaled =
+      unscaled.value().WithScales(scales(Part::kKey), scales(Part::kValue)).value();
+  if (!balance_.has_value()) return scaled;
+  return scaled.WithKeyBalance({balance_->offsets.tensor(), balance_->gains.tensor()}).value();
+}
+
+TestCache::Balance TestCache::DrawBalance() const {
+  const std::vector<int64_t> shape = {spec_.kv_heads, spec_.head_dim};
+  const Spacing spacing = {.offset = spec_.arrangement == Arrangement::kOddBase ? 1 : 0};
+  Balance balance = {Array(DType::kF32, shape, spacing), Array(DType::kF32, shape, spacing)};
+  Random random(spec_.head_dim);
+  std::vector<float> row(spec_.head_dim);
+  for (int head = 0; head < spec_.kv_heads; ++head) {
+    random.Fill(row, 1);
+    const float norm = std::sqrt(std::inner_product(row.begin(), row.end(), row.begin(), 0.0F));
+    for (float& offset : row) offset *= spec_.key_offset.value() / norm;
+    balance.offsets.SetFloats(head, row);
+    for (float& gain : row) gain = std::pow(3.0F, random.Uniform(-1, 1));
+    balance.gains.SetFloats(head, row);
+  }
+  balance.offsets.Upload();
+  balance.gains.Upload();
+  return balance;
+}
+
+reference::Balance TestCache::BalanceOf(int head) const {
+  return {balance_.value().offsets.Floats(head), balance_.value().gains.Floats(head)};
+}
+
+void TestCache::AddKeyOffset(int head, std::span<float> key) const {
+  if (!balance_.has_value()) return;
+  std::ranges::transform(key, balance_->offsets.Floats(head), key.begin(), std::plus());
+}
+
+std::vector<float> TestCache::Balanced(Part part, int head, std::span<const float> vector) const {
+  std::vector<float> balanced(vector.begin(), vector.end());
+  if (part == Part::kKey && balance_.has_value()) BalanceOf(head).Apply(balanced);
+  return balanced;
 }
 
 float TestCache::Scale(Part part, int head) const {
@@ -114,11 +157,13 @@ std::span<uint8_t> TestCache::Vector(Part part, int64_t slot, int head) {
 }
 
 void TestCache::Encode(Part part, int64_t slot, int head, std::span<const float> vector) {
-  reference::Encode(layout(part), vector, Scale(part, head), Vector(part, slot, head).data());
+  reference::Encode(layout(part), Balanced(part, head, vector), Scale(part, head),
+                    Vector(part, slot, head).data());
 }
 
 void TestCache::Decode(Part part, int64_t slot, int head, std::span<double> vector) {
   reference::Decode(layout(part), Vector(part, slot, head).data(), Scale(part, head), vector);
+  if (part == Part::kKey && balance_.has_value()) BalanceOf(head).Undo(vector);
 }
 
 bool TestCache::IsAllPoison() {

@@ -12,6 +12,7 @@
 #include "kvfold/cache_view.h"
 #include "kvfold/format.h"
 #include "src/format/layout.h"
+#include "src/reference/balance.h"
 #include "tests/support/array.h"
 
 namespace kvfold::test {
@@ -45,6 +46,8 @@ struct CacheSpec {
   // None, one, or one per head. A side that takes no scale goes without.
   std::vector<float> key_scales = {};
   std::vector<float> value_scales = {};
+  // Gives the cache a key balance, with offsets of this norm and gains from 1/3 to 3.
+  std::optional<float> key_offset = {};
 };
 
 std::string Describe(const CacheSpec& spec);
@@ -60,6 +63,13 @@ class TestCache {
   float Scale(Part part, int head) const;
   // As many as the spec gave, in both copies.
   void SetScales(Part part, const std::vector<float>& scales);
+  // Only if the spec has a key_offset.
+  Array& balance_offsets() { return balance_.value().offsets; }
+  Array& balance_gains() { return balance_.value().gains; }
+  // Adds the balance's offset, if there is one.
+  void AddKeyOffset(int head, std::span<float> key) const;
+  // What the codec is given for this vector.
+  std::vector<float> Balanced(Part part, int head, std::span<const float> vector) const;
 
   // These use the host's copy alone.
   std::span<uint8_t> Vector(Part part, int64_t slot, int head);
@@ -78,11 +88,19 @@ class TestCache {
     std::optional<Array> scales;
   };
 
+  struct Balance {
+    Array offsets;
+    Array gains;
+  };
+
+  Balance DrawBalance() const;
+  reference::Balance BalanceOf(int head) const;
   const Side& side(Part part) const { return sides_[static_cast<int>(part)]; }
 
   CacheSpec spec_;
   Format format_;
   std::array<Side, 2> sides_;
+  std::optional<Balance> balance_;
   std::vector<Array> arrays_;
 };
 

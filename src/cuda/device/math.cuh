@@ -43,12 +43,7 @@ KVFOLD_DEVICE float Inverse(float power_of_two) {
   return __uint_as_float((254U << 23) - __float_as_uint(power_of_two));
 }
 
-// Unlike fmaxf and fminf, these keep a NaN.
-KVFOLD_DEVICE float MaxOrNan(float a, float b) {
-  asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
-  return a;
-}
-
+// Unlike fminf, it keeps a NaN.
 KVFOLD_DEVICE float MinOrNan(float a, float b) {
   asm("min.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
   return a;
