@@ -1,9 +1,9 @@
 #!/usr/bin/env bash
-# Runs a GoogleTest or pytest command so that it cannot pass without a GPU, by skipping or by running nothing.
+# Runs a test so that it cannot pass without a GPU, by skipping or by running nothing.
 set -euo pipefail
 
 "$(dirname "$0")/require_gpu"
-# Both write their report to $XML_OUTPUT_FILE.
+# GoogleTest and pytest write their report to $XML_OUTPUT_FILE.
 rm -f "$XML_OUTPUT_FILE"
 "$@"
 if grep -qE 'result="skipped"|<skipped' "$XML_OUTPUT_FILE"; then

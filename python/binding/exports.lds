@@ -1,0 +1,1 @@
+{ global: __tvm_ffi_*; local: *; };

@@ -1,0 +1,62 @@
+"""Chooses between NumPy and torch, which is optional."""
+
+import re
+from importlib.util import find_spec
+from types import ModuleType
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
+
+import numpy as np
+
+from kvfold import _numpy_arrays
+
+HAS_TORCH = find_spec("torch") is not None
+if TYPE_CHECKING or HAS_TORCH:
+    import torch
+
+    from kvfold import _torch_arrays
+
+Array: TypeAlias = "np.ndarray[Any, Any] | torch.Tensor"
+SameKind = TypeVar("SameKind", "np.ndarray[Any, Any]", "torch.Tensor")
+Device: TypeAlias = "str | torch.device"
+
+
+def kind_of(name: str, array: object) -> ModuleType:
+    """The module that allocates and passes arrays like this argument."""
+    if HAS_TORCH and isinstance(array, torch.Tensor):
+        return _torch_arrays
+    if isinstance(array, np.ndarray):
+        return _numpy_arrays
+    raise TypeError(f"{name}: must be a NumPy array or a torch tensor, not {type(array).__name__}")
+
+
+def kind_on(device: Device) -> ModuleType:
+    """The module that allocates a cache's memory on this device."""
+    if gpu_index(device) is None:
+        return _numpy_arrays
+    if not HAS_TORCH:
+        raise ValueError("device: CUDA memory comes from torch, which is not installed")
+    return _torch_arrays
+
+
+def gpu_index(device: Device) -> int | None:
+    """None for the CPU."""
+    match = re.fullmatch(r"cpu(?::0)?|(cuda)(?::(\d+))?", str(device))
+    if match is None:
+        raise ValueError(f"device: is {device!r}, but must be 'cpu', 'cuda' or 'cuda:N'")
+    if match[2] is not None:
+        return int(match[2])
+    if match[1] is None:
+        return None
+    return torch.cuda.current_device() if HAS_TORCH and torch.cuda.is_available() else 0
+
+
+def held(array: Any) -> Any:
+    """An array as a cache keeps it: as a tensor where torch can view it, for torch.compile."""
+    viewable = (
+        HAS_TORCH
+        and isinstance(array, np.ndarray)
+        and array.flags.behaved
+        and array.dtype in (np.uint8, np.int64, np.float32)
+        and min(array.strides, default=0) >= 0
+    )
+    return torch.from_numpy(array) if viewable else array
