@@ -2,7 +2,7 @@
 
 _MAIN = Label("//tools/build:pytest_main.py")
 
-# Where Hugging Face's client finds its cache, its settings and the network.
+# Where Hugging Face's client and pip find their caches, their settings and the network.
 _HUB_VARIABLES = [
     "CURL_CA_BUNDLE",
     "HF_ENDPOINT",
@@ -15,6 +15,8 @@ _HUB_VARIABLES = [
     "HOME",
     "HTTPS_PROXY",
     "NO_PROXY",
+    "PIP_CERT",
+    "PIP_INDEX_URL",
     "REQUESTS_CA_BUNDLE",
     "SSL_CERT_DIR",
     "SSL_CERT_FILE",
@@ -32,7 +34,7 @@ def pytest_test(name, srcs, args = [], deps = [], tags = [], torch = False, hub 
       deps: Libraries, helpers and conftest.py.
       tags: As for py_test.
       torch: Whether it can import torch and the rest of tools/python_packages/requirements.txt.
-      hub: Whether it downloads models. It then runs outside the sandbox, to use the user's cache.
+      hub: Whether it downloads models or packages. It then runs unsandboxed, with the user's caches.
       **kwargs: py_test's other attributes.
     """
     native.py_test(

@@ -2,8 +2,12 @@
 
 # Python imports a module of this name at start-up, in a test's subprocesses too.
 _SITECUSTOMIZE = '''\
+import ctypes
 import site
 import sys
+
+# Or torch loads the system's, which can be too old for the toolchain's sqlite3.
+ctypes.CDLL(sys.base_prefix + "/lib/libstdc++.so.6")
 
 # Ahead of the toolchain's packages, whose NumPy is another version.
 sys.path.insert(sys.path.index(site.getsitepackages()[0]), "{packages}")
