@@ -17,11 +17,23 @@ _NVCC_FLAGS = [
     "--compiler-options=" + ",".join(HOST_FLAGS + ["-fPIC"]),
 ]
 
+# The kernels use nothing that these add to an older architecture. Making PTX takes 70% of nvcc's
+# time, so they are assembled from its PTX.
+_SAME_PTX_AS = {
+    "sm_86": "80",
+    "sm_87": "80",
+    "sm_100a": "100",
+    "sm_103a": "100",
+    "sm_110": "100",
+    "sm_120a": "100",
+    "sm_121a": "100",
+}
+
 def _gencode_flag(arch):
     kind, _, version = arch.partition("_")
     if kind not in ["sm", "compute"] or not version.rstrip("af").isdigit():
         fail("--//tools:archs: '%s' is neither machine code (sm_90a) nor PTX (compute_90)" % arch)
-    return "-gencode=arch=compute_%s,code=%s" % (version, arch)
+    return "-gencode=arch=compute_%s,code=%s" % (_SAME_PTX_AS.get(arch, version), arch)
 
 def _cuda_archs_flag_impl(ctx):
     if not ctx.build_setting_value:
@@ -46,6 +58,9 @@ def _cuda_objects_impl(ctx):
         args = ctx.actions.args()
         args.add_all(_NVCC_FLAGS + ctx.attr._archs[_ArchsInfo].gencode_flags)
         add_preprocessor_args(args, context, ctx.attr.local_defines)
+
+        # Or the names of anonymous namespaces depend on the checkout's path and on chance.
+        args.add_all(["-Xcudafe=--orig_src_path_name=" + src.path, "-frandom-seed=" + src.path])
         args.add_all(ctx.attr.copts + ["-c", src, "-o", output])
         ctx.actions.run(
             executable = PREFIX + "/bin/nvcc",
