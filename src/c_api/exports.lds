@@ -1,0 +1,4 @@
+{
+  global: kvfold_*;
+  local: *;
+};
