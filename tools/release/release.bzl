@@ -22,6 +22,8 @@ def _release_impl(ctx):
         contents[path] = _stripped(ctx, _only_file(target))
     runfiles = depset(transitive = [library.default_runfiles.files for library in ctx.attr.python])
     for file in runfiles.to_list():
+        if not file.short_path.startswith("python/"):
+            fail("%s is outside python/: the package's libraries must not depend on it" % file.short_path)
         path = file.short_path.removeprefix("python/")
         contents[path] = _stripped(ctx, file) if file.extension == "so" else file
 
