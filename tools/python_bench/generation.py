@@ -30,7 +30,7 @@ class _Clock:
 
 
 def _generate(
-    model: Any, cache: Any, ids: torch.Tensor, tokens: int, **options: Any
+    model: Any, cache: Any, ids: torch.Tensor, tokens: int
 ) -> list[float]:
     clock = _Clock()
     model.generate(
@@ -39,7 +39,6 @@ def _generate(
         past_key_values=cache,
         max_new_tokens=tokens,
         streamer=clock,
-        **options,
     )
     return clock.times
 

@@ -58,6 +58,11 @@ class KvfoldLayer(CacheLayerMixin):
         self._last_crop: int | None = None
 
     def lazy_initialization(self, key_states: torch.Tensor, value_states: torch.Tensor) -> None:
+        if key_states.shape != value_states.shape:
+            raise ValueError(
+                f"config: kvfold cannot honour keys of shape {list(key_states.shape)} with values "
+                f"of shape {list(value_states.shape)}, as in latent attention"
+            )
         self._keys, self._values = (x.transpose(1, 2)[:, :0] for x in (key_states, value_states))
         self._readable = no_pages(self._keys)
         self._padding = [0] * len(key_states)

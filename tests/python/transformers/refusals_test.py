@@ -78,6 +78,12 @@ def test_another_cache_or_config():
         model(**prompts(5), past_key_values=KvfoldCache(tiny_model("mistral").config))
 
 
+def test_latent_attention():
+    model = tiny_model("deepseek_v3", num_key_value_heads=4, q_lora_rank=16, kv_lora_rank=32)
+    with pytest.raises(ValueError, match="latent attention"):
+        model(**prompts(5), past_key_values=KvfoldCache(model.config))
+
+
 def test_training():
     with pytest.raises(ValueError, match=r"^dropout: "):
         tiny_model(attention_dropout=0.1).train()(**prompts(5))
