@@ -219,6 +219,26 @@ typedef struct kvfold_merge_args {
 
 kvfold_status kvfold_merge(const kvfold_merge_args* args, const kvfold_context* context);
 
+// ---- Choosing a key balance and a key codec ----
+
+// Samples of one layer's attention inputs, on the CPU. A few hundred tokens are enough. Leave out
+// each sequence's first tokens, which are unlike the rest.
+typedef struct kvfold_balance_args {
+  size_t struct_size;
+  kvfold_tensor keys;        // [tokens, kv_heads, head_dim], f16, bf16 or f32.
+  kvfold_tensor queries;     // [any tokens, query_heads, head_dim], likewise.
+  kvfold_tensor key_offset;  // f32 [kv_heads, head_dim].
+  kvfold_tensor key_gain;
+} kvfold_balance_args;
+
+// Writes the key_offset and key_gain that make a codec's error matter least to the logits.
+kvfold_status kvfold_fit_key_balance(const kvfold_balance_args* args);
+
+// The root-mean-square error that the format's key codec adds to the scaled logits in the worst KV
+// head, under the balance if args has one. A scale of zero means 1 / sqrt(head_dim).
+kvfold_status kvfold_logit_noise(const char* format, const kvfold_balance_args* args, float scale,
+                                 float* noise);
+
 // ---- Health ----
 
 enum {

@@ -31,6 +31,11 @@ absl::StatusOr<std::optional<KeyBalance>> ToBalance(const kvfold_tensor& offset,
                                                     const kvfold_tensor& gain);
 absl::StatusOr<Context> ToContext(const kvfold_context* context);
 
+template <typename Number>
+std::optional<Number> UnlessZero(Number option) {
+  return option == 0 ? std::nullopt : std::optional(option);
+}
+
 // Checks the struct_size that a struct begins with. Every struct still has its first release's
 // size; one that grows must go on taking that size, with zeros for the new fields.
 absl::Status CheckStructSize(std::string_view name, const void* given, size_t known_size);

@@ -33,9 +33,9 @@ absl::StatusOr<AttendArgs> ToAttendArgs(const kvfold_attend_args* args) {
   KVFOLD_ASSIGN_OR_RETURN(result.tail, ToTail(*args));
   KVFOLD_ASSIGN_OR_RETURN(result.sinks, ToOptional("sinks", args->sinks));
   KVFOLD_ASSIGN_OR_RETURN(result.alibi, ToOptional("alibi", args->alibi));
-  if (args->scale != 0) result.scale = args->scale;
-  if (args->softcap != 0) result.softcap = args->softcap;
-  if (args->window != 0) result.window = args->window;
+  result.scale = UnlessZero(args->scale);
+  result.softcap = UnlessZero(args->softcap);
+  result.window = UnlessZero(args->window);
   result.causal = args->non_causal == 0;
   return result;
 }

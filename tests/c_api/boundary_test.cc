@@ -24,6 +24,7 @@ static_assert(offsetof(kvfold_cache_args, key_gain) == 552);
 static_assert(offsetof(kvfold_context, portable) == 196);
 static_assert(offsetof(kvfold_attend_args, non_causal) == 988);
 static_assert(offsetof(kvfold_attend_plan, kernel) == 16);
+static_assert(offsetof(kvfold_balance_args, key_gain) == 272);
 static_assert(offsetof(kvfold_merge_args, lse) == 448);
 
 template <typename Struct>
@@ -90,6 +91,9 @@ TEST_F(CBoundary, NullPointersAreRefusedByName) {
   ExpectRefused(kvfold_attend(nullptr, &args_, nullptr), "cache:");
   ExpectRefused(kvfold_attend(cache_, nullptr, nullptr), "args:");
   ExpectRefused(kvfold_merge(nullptr, nullptr), "args:");
+  ExpectRefused(kvfold_fit_key_balance(nullptr), "args:");
+  ExpectRefused(kvfold_logit_noise("f16", nullptr, 0, out_.data()), "args:");
+  ExpectRefused(kvfold_logit_noise("f16", nullptr, 0, nullptr), "noise:");
   ExpectRefused(kvfold_read_health(nullptr, &health), "health:");
   ExpectRefused(kvfold_read_health(nullptr, nullptr), "health:");
   ExpectRefused(kvfold_check_faults(nullptr), "health:");

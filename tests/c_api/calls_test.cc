@@ -9,6 +9,7 @@
 
 #include "gtest/gtest.h"
 #include "kvfold/attend.h"
+#include "kvfold/balance.h"
 #include "kvfold/buffer.h"
 #include "kvfold/kvfold.h"
 #include "kvfold/store.h"
@@ -186,6 +187,33 @@ TEST(CCalls, MergeGivesTheSameBytes) {
   ASSERT_C_OK(kvfold_merge(&args, nullptr));
   EXPECT_TRUE(SameBytes(out, expected));
   EXPECT_TRUE(SameBytes(lse, expected_lse));
+}
+
+TEST(CCalls, FitAndNoiseGiveTheSameNumbers) {
+  constexpr int kTokens = 50, kDim = 64;
+  const auto tensor = [](float* data, std::initializer_list<int64_t> shape) {
+    return Tensor::Dense(data, DType::kF32, Device::Cpu(), shape);
+  };
+  std::vector<float> k(kTokens * kDim), q(k.size()), expected(2 * kDim), actual(2 * kDim);
+  Random(1).Fill(k);
+  Random(2).Fill(q, 3);
+  const Tensor keys = tensor(k.data(), {kTokens, 1, kDim});
+  const Tensor queries = tensor(q.data(), {kTokens, 1, kDim});
+  const Tensor offset = tensor(expected.data(), {1, kDim});
+  const Tensor gain = tensor(&expected[kDim], {1, kDim});
+  ExpectOk(FitKeyBalance(keys, queries, offset, gain));
+  const Format format = Format::Parse("q4_0").value();
+
+  kvfold_balance_args args = {sizeof(args), ToC(keys), ToC(queries), {}, {}};
+  float noise = 0;
+  ASSERT_C_OK(kvfold_logit_noise("q4_0", &args, 0, &noise));
+  EXPECT_EQ(noise, LogitNoise(format, keys, queries).value());
+  args.key_offset = ToC(tensor(actual.data(), {1, kDim}));
+  args.key_gain = ToC(tensor(&actual[kDim], {1, kDim}));
+  ASSERT_C_OK(kvfold_fit_key_balance(&args));
+  EXPECT_EQ(actual, expected);
+  ASSERT_C_OK(kvfold_logit_noise("q4_0", &args, 2, &noise));
+  EXPECT_EQ(noise, LogitNoise(format, keys, queries, KeyBalance{offset, gain}, 2).value());
 }
 
 TEST(CCalls, ABufferStartsZeroedAndCopiesAtAnOffset) {
