@@ -1,5 +1,6 @@
 """What a layer's queries read in one forward call."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, NoReturn
 
@@ -103,11 +104,12 @@ def _misuse(operation: str) -> str:
 
 def no_pages(keys: torch.Tensor) -> PagedCache:
     """Stands in until a token of these [batch, tokens, kv_heads, head_dim] keys is packed."""
+    format = "bf16" if keys.dtype == torch.bfloat16 else "f16"
+    return _unused_cache(format, keys.shape[2], keys.shape[3], keys.device)
+
+
+@functools.cache
+def _unused_cache(format: str, heads: int, head_dim: int, device: torch.device) -> PagedCache:
     return PagedCache(
-        "bf16" if keys.dtype == torch.bfloat16 else "f16",
-        num_pages=1,
-        page_size=16,
-        num_kv_heads=keys.shape[2],
-        head_dim=keys.shape[3],
-        device=keys.device,
+        format, num_pages=1, page_size=16, num_kv_heads=heads, head_dim=head_dim, device=device
     )
