@@ -16,11 +16,6 @@
 namespace kvfold::cuda {
 namespace {
 
-absl::Status CheckUnbalanced(const Cache& cache) {
-  if (!cache.balance.IsPresent()) return absl::OkStatus();
-  return absl::UnimplementedError("key_balance: the CUDA back end does not take one");
-}
-
 // Lengths are on the device, so a call that might have long chunks launches both kernels, and each
 // finds its own sequences. They use the workspace one after the other.
 struct AttendPlans {
@@ -42,16 +37,19 @@ absl::Status LaunchAndCombine(Kernel<Params> kernel, KernelPlan& plan, int multi
   plan.params.Bind(execution);
   KVFOLD_RETURN_IF_ERROR(Launch(kernel, plan.params, plan.launch, execution));
   const int blocks = std::min(plan.params.SplitItemCount(), multiprocessors);
-  return Launch<AttendParams>(GetCombineKernel(), plan.params, {blocks, kCombineWarps}, execution);
+  const bool wide = plan.params.columns > kCombineWarps;
+  const LaunchShape shape = {
+      .blocks = blocks,
+      .warps = kCombineWarps,
+      .block_rows = wide ? kWideCombineBlocks * multiprocessors / blocks : 1};
+  return Launch<AttendParams>(GetCombineKernel(wide), plan.params, shape, execution);
 }
 
 }  // namespace
 
 absl::Status Store(const StoreCall& call, const Execution& execution) {
-  KVFOLD_RETURN_IF_ERROR(CheckUnbalanced(call.cache));
   const StoreParams params = PlanStore(call, execution.health);
-  const int blocks =
-      CeilDiv(call.slots.count * call.cache.kv_heads, kStoreThreads >> params.group_shift);
+  const int blocks = CeilDiv(params.Groups(), kStoreThreads >> params.group_shift);
   KVFOLD_ASSIGN_OR_RETURN(const Gpu gpu, FindGpu(execution));
   const LaunchShape shape = {
       .blocks = blocks, .warps = kStoreWarps, .block_rows = blocks <= gpu.multiprocessors ? 2 : 1};
@@ -59,7 +57,6 @@ absl::Status Store(const StoreCall& call, const Execution& execution) {
 }
 
 absl::Status Load(const LoadCall& call, const Execution& execution) {
-  KVFOLD_RETURN_IF_ERROR(CheckUnbalanced(call.cache));
   const LaunchShape keys_then_values = {
       .blocks = CeilDiv(call.slots.count * call.cache.kv_heads, kLoadWarps),
       .warps = kLoadWarps,
@@ -73,7 +70,6 @@ absl::Status Merge(const MergeCall& call, const Execution& execution) {
 }
 
 absl::Status Attend(const AttendCall& call, const Execution& execution) {
-  KVFOLD_RETURN_IF_ERROR(CheckUnbalanced(call.cache));
   KVFOLD_ASSIGN_OR_RETURN(AttendPlans plans, Plan(call, execution));
   KVFOLD_RETURN_IF_ERROR(LaunchAndCombine(GetDecodeKernel(plans.decode.variant), plans.decode,
                                           plans.multiprocessors, execution));

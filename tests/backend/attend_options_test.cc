@@ -204,6 +204,28 @@ TEST(TailDecodeBatch, NewTokenOfEachSequence) {
   }
 }
 
+// A small batch splits each window among blocks, and a large one gives a block several windows.
+TEST(TailDecodeBatch, WindowsOfRecentTokens) {
+  for (int i = 0; const std::string& format : PopularFormats()) {
+    AttendCase c = {
+        .cache = {.format = format,
+                  .kv_heads = 4,
+                  .arrangement = i % 2 == 0 ? Arrangement::kTokenMajor : Arrangement::kHeadMajor,
+                  .value_scales = {0.5F},
+                  .key_offset = 12},
+        .group = Cycle(std::array{1, 4, 12}, i),
+        .tail = Tail::kOwnStarts,
+        .tail_type = Cycle(kFloatTypes, i / 2),
+        .distinct_pages = 8};
+    for (int s = 0; s < (i < 2 ? 40 : 2); ++s) {
+      const int tail = 130 + 37 * (i + s) % 131;
+      c.sequences.push_back({.length = tail + 211 * (s % 5), .tail = tail});
+    }
+    ExpectOk(TestAttend(c));
+    ++i;
+  }
+}
+
 TEST(TailDecodeBatch, LongExactWindow) {
   ExpectOk(TestAttend({.sequences = {{900, 1, 700}, {300, 4, 128}}, .tail = Tail::kOwnStarts}));
 }

@@ -90,7 +90,14 @@ std::vector<float> AttendProblem::DrawVector(const Site& site) {
   }
   std::vector<float> vector(dim);
   random_.Fill(vector, deviation);
-  if (site.role == Role::kKey) cache_.AddKeyOffset(site.head, vector);
+  if (case_.cache.key_offset.has_value() && site.role != Role::kValue) {
+    // Channels are as uneven as the gains say, so that balanced logits have the usual spread.
+    const bool is_key = site.role == Role::kKey;
+    const std::vector<float> gains =
+        cache_.balance_gains().Floats(is_key ? site.head : site.head / case_.group);
+    for (int i = 0; i < dim; ++i) vector[i] *= is_key ? 1 / gains[i] : gains[i];
+    if (is_key) cache_.AddKeyOffset(site.head, vector);
+  }
   if (case_.edit) case_.edit(site, vector);
   return vector;
 }

@@ -41,10 +41,7 @@ KVFOLD_DEVICE float FlipSign(float x, uint32_t signs, int bit) {
 
 template <int kCount>
 KVFOLD_DEVICE void FlipSigns(float (&x)[kCount], Flip flip) {
-  // Volatile, or the masks would be hoisted out of the callers' loops and fill their registers.
-  uint32_t lane;
-  asm volatile("mov.u32 %0, %%laneid;" : "=r"(lane));
-  const int first = static_cast<int>(lane * kCount % kTurboBlockDim);
+  const int first = static_cast<int>(static_cast<uint32_t>(FreshLane()) * kCount % kTurboBlockDim);
   const uint32_t signs = TurboSigns(flip, first / 32) >> first % 32;
 #pragma unroll
   for (int i = 0; i < kCount; ++i) x[i] = FlipSign(x[i], signs, i);

@@ -52,10 +52,15 @@ bool EveryPlane(const Cache& cache, int crew, Test test) {
   return test(ViewOf(cache, 0, crew)) && test(ViewOf(cache, PlaneCount(cache) - 1, crew));
 }
 
+int SpanShift(const Cache& cache) {
+  return std::countr_zero(static_cast<uint32_t>(cache.page_size | kTileTokens));
+}
+
 CopyKind ChooseCopy(const Cache& cache, int crew, const Gpu& gpu) {
-  const bool runs =
-      cache.page_size % kTileTokens == 0 &&
-      EveryPlane(cache, crew, [](const PlaneView& plane) { return plane.TilesAreRuns(); });
+  const bool spans_are_runs = EveryPlane(cache, crew, [&](const PlaneView& plane) {
+    return plane.TilesAreRuns() && (plane.RowBytes() << SpanShift(cache)) % kPieceBytes == 0;
+  });
+  const bool runs = spans_are_runs && cache.page_size % kTileTokens == 0;
   if (!gpu.HasSm90Features()) return runs ? CopyKind::kRun : CopyKind::kRows;
   const bool bulk_rows = crew > 1 && EveryPlane(cache, crew, [](const PlaneView& plane) {
                            return plane.RowsAreRuns() && plane.RowBytes() >= kSmallestBulkRow;
@@ -63,7 +68,11 @@ CopyKind ChooseCopy(const Cache& cache, int crew, const Gpu& gpu) {
   const bool conflicts =
       EveryPlane(cache, crew, [](const PlaneView& plane) { return plane.RowsShareBanks(); });
   if (runs && !(bulk_rows && conflicts)) return CopyKind::kBulk;
-  return bulk_rows ? CopyKind::kBulkRows : CopyKind::kRows;
+  if (bulk_rows) return CopyKind::kBulkRows;
+  const bool long_spans = EveryPlane(cache, crew, [&](const PlaneView& plane) {
+    return plane.RowBytes() << SpanShift(cache) >= kSmallestBulkRow;
+  });
+  return spans_are_runs && long_spans ? CopyKind::kBulkSpans : CopyKind::kRows;
 }
 
 Plane PlanPlane(const Cache& cache, const PlaneView& view, const TileLayout& tiles, int offset) {
@@ -74,28 +83,29 @@ Plane PlanPlane(const Cache& cache, const PlaneView& view, const TileLayout& til
       view.vector_bytes - (kPieceBytes - 1);
   plane.offset = offset;
   plane.head_pitch = view.crew > 1 ? static_cast<int>(view.side.head_stride) : 0;
-  plane.row_stride = tiles.within_pages ? view.side.token_stride : 0;
-  if (tiles.copy == CopyKind::kBulk || tiles.copy == CopyKind::kRun) {
+  plane.row_stride = view.side.token_stride;
+  if (tiles.copy != CopyKind::kBulkRows && tiles.copy != CopyKind::kRows) {
     plane.pitch = plane.row_bytes;
     plane.bytes = kTileTokens * view.crew * view.vector_bytes;
   } else {
-    // An odd number of pieces spreads a tile's rows over the banks.
-    const int pieces =
-        CeilDiv(plane.row_bytes + kPieceBytes - view.RowAlignment(), kPieceBytes) | 1;
-    plane.pitch = pieces * kPieceBytes;
+    plane.pitch = PitchOfPieces(plane.row_bytes, view.RowAlignment());
     plane.bytes = kTileTokens * plane.pitch;
-    plane.inverse_pieces = CeilDiv(1 << kInversePiecesShift, pieces);
+    plane.inverse_pieces = CeilDiv(1 << kInversePiecesShift, plane.pitch / kPieceBytes);
   }
   return plane;
 }
 
-// Readers take whole chunks and whole words, so they look past the end of a vector.
+}  // namespace
+
 int Overreach(const Layout& layout, int dim) {
   const int chunk = ChunkDim(layout.family, dim);
   return (RoundUp(layout.coded_dim, chunk) - layout.coded_dim) * layout.bits / 8 + 8;
 }
 
-}  // namespace
+// An odd number of pieces spreads a tile's rows over the banks.
+int PitchOfPieces(int row_bytes, int alignment) {
+  return (CeilDiv(row_bytes + kPieceBytes - alignment, kPieceBytes) | 1) * kPieceBytes;
+}
 
 bool IsTokenMajor(const Cache& cache) {
   return EveryPlane(cache, 1, [](const PlaneView& plane) { return plane.HeadsAdjoin(); });
@@ -109,14 +119,14 @@ bool CanShareTiles(const Cache& cache) {
           }));
 }
 
-TileLayout PlanTiles(const Cache& cache, int dim, int crew, Reuse reuse, const Gpu& gpu) {
+TileLayout PlanTiles(const Cache& cache, int dim, int crew, const Gpu& gpu) {
   TileLayout tiles = {};
-  tiles.l2_policy = static_cast<uint64_t>(reuse);
   tiles.copy = ChooseCopy(cache, crew, gpu);
-  tiles.within_pages = cache.page_size % kTileTokens == 0;
+  tiles.span_shift = SpanShift(cache);
+  tiles.spans = kTileTokens >> tiles.span_shift;
   tiles.rows_wander =
       tiles.copy == CopyKind::kRows && !EveryPlane(cache, crew, [&](const PlaneView& plane) {
-        return (plane.side.page_stride | (tiles.within_pages ? 0 : plane.side.token_stride)) %
+        return (plane.side.page_stride | plane.side.token_stride << tiles.span_shift) %
                    kPieceBytes ==
                0;
       });

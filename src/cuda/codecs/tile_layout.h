@@ -15,14 +15,15 @@
 namespace kvfold::cuda {
 
 enum class CopyKind : uint8_t {
-  kBulk,      // A tile is one aligned run of bytes per plane, moved by the copy engine.
-  kBulkRows,  // Each token is such a run.
-  kRun,       // As kBulk, but moved by the crew in 16-byte pieces.
-  kRows,      // Each token is moved in pieces, and lands as far from a multiple of 16 as it was.
+  kBulk,       // A tile is one aligned run of bytes per plane, moved by the copy engine.
+  kBulkSpans,  // The part of it in each page is such a run.
+  kBulkRows,   // Each token is such a run.
+  kRun,        // As kBulk, but moved by the crew in 16-byte pieces.
+  kRows,       // Each token is moved in pieces, and lands as far from a multiple of 16 as it was.
 };
 
 constexpr const char* NameOf(CopyKind copy) {
-  constexpr std::array kNames = {"bulk", "bulk rows", "runs", "rows"};
+  constexpr std::array kNames = {"bulk", "bulk spans", "bulk rows", "runs", "rows"};
   return kNames[static_cast<int>(copy)];
 }
 
@@ -38,21 +39,19 @@ struct Plane {
   int inverse_pieces;  // 2^kInversePiecesShift over the 16-byte pieces in a pitch.
   // A whole piece from here on would reach past the cache.
   const uint8_t* last_piece;
-  int64_t row_stride;  // Between tokens in the cache, or 0 if they are found one by one.
+  int64_t row_stride;  // Between tokens in the cache.
 };
 
 // With kRows, a stage starts with a header for each warp: one byte per plane and row, for how far
 // into its pitch the row lies.
 inline constexpr int kStageHeaderBytes = 2 * kTileTokens;
 
-// The words that createpolicy gives. What is read once must not push everything else out of L2.
-enum class Reuse : uint64_t { kOnce = 0x12F0000000000000, kAgain = 0x1000000000000000 };
-
 struct TileLayout {
-  uint64_t l2_policy;
   CopyKind copy;
-  bool within_pages;  // Whether every tile lies in one page.
-  bool rows_wander;   // Whether a row's place in a stage can change from tile to tile.
+  // Each 2^span_shift tokens of a tile, a span, lie in one page.
+  int span_shift;
+  int spans;         // Of a tile.
+  bool rows_wander;  // Whether a row's place in a stage can change from tile to tile.
   int crew;
   int duty_period;  // Its warps take turns to order bulk copies, but share the work of other ones.
   int idle_stages;  // Those of its ring that wait for its slowest warp.
@@ -66,7 +65,7 @@ struct TileLayout {
   ReaderParams value;
   int table_bytes;  // The pair tables, which start shared memory.
 
-  constexpr bool IsBulk() const { return copy == CopyKind::kBulk || copy == CopyKind::kBulkRows; }
+  constexpr bool IsBulk() const { return copy <= CopyKind::kBulkRows; }
 };
 
 // Whether the cache's heads follow each other directly, token by token.
@@ -74,8 +73,13 @@ bool IsTokenMajor(const Cache& cache);
 // Whether they do so token by token or tile by tile. Otherwise a crew is one warp.
 bool CanShareTiles(const Cache& cache);
 
+// Readers take whole chunks and whole words, so they look this far past the end of a vector.
+int Overreach(const Layout& layout, int dim);
+// Between rows in shared memory that arrive in whole 16-byte pieces, from multiples of `alignment`.
+int PitchOfPieces(int row_bytes, int alignment);
+
 // `dim` is the vector size that the kernel was compiled for. `crew` divides the KV heads.
-TileLayout PlanTiles(const Cache& cache, int dim, int crew, Reuse reuse, const Gpu& gpu);
+TileLayout PlanTiles(const Cache& cache, int dim, int crew, const Gpu& gpu);
 
 }  // namespace kvfold::cuda
 

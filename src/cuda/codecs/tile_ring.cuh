@@ -94,14 +94,13 @@ class TileRing {
     return Shared<uint8_t>(stage + seat_ * kStageHeaderBytes + plane * kTileTokens + row);
   }
 
-  // Each lane finds one of the next 32 tiles or, if tiles can straddle pages, of the next 32 rows.
+  // Each lane finds one of the next 32 spans.
   // oracle[decode-paging]: triton_turboquant_decode.py:137-152
   KVFOLD_DEVICE void LookAhead(const TileWalk& walk) {
     const int step = walk.step * tiles_.duty_period;
-    int token = next_ + Lane() * step;
-    if (!tiles_.within_pages) token = next_ + Lane() / kTileTokens * step + Lane() % kTileTokens;
-    token = min(max(token, walk.keys.begin), walk.keys.end - 1);
-    if (tiles_.within_pages) token &= -kTileTokens;
+    const uint32_t ahead = FreshLane() << tiles_.span_shift;
+    int token = next_ + static_cast<int>(ahead / kTileTokens * step + ahead % kTileTokens);
+    token = min(max(token, walk.keys.begin), walk.keys.end - 1) & -(1 << tiles_.span_shift);
     const int index = tiles_.by_page_size.Divide(token);
     auto page = static_cast<uint32_t>(walk.pages[index]);
     if (page >= static_cast<uint32_t>(cache_.num_pages)) {
@@ -127,38 +126,39 @@ class TileRing {
     } else {
       CopyInParts(BufferOf(stage), Full(stage));
     }
-    holder_ += tiles_.within_pages ? 1 : kTileTokens;
+    holder_ += tiles_.spans;
     SetNext(walk, next_ + walk.step * tiles_.duty_period);
   }
 
   KVFOLD_DEVICE void CopyWholeTile(uint32_t buffer, Barrier full) const {
     full.ArriveExpecting(tiles_.bulk_bytes);
-    CopyBulk(buffer, found_[0], tiles_.planes[0].bytes, full, tiles_.l2_policy);
+    CopyBulk(buffer, found_[0], tiles_.planes[0].bytes, full);
     if (tiles_.plane_count > 1) {
-      CopyBulk(buffer + tiles_.planes[1].offset, found_[1], tiles_.planes[1].bytes, full,
-               tiles_.l2_policy);
+      CopyBulk(buffer + tiles_.planes[1].offset, found_[1], tiles_.planes[1].bytes, full);
     }
   }
 
   KVFOLD_DEVICE void CopyInParts(uint32_t buffer, Barrier full) const {
-    const int row = Lane() % kTileTokens;
+    const int row = FreshLane() & (kTileTokens - 1);
+    const int row_in_span = row & ((1 << tiles_.span_shift) - 1);
+    const int bulk_rows = tiles_.copy == CopyKind::kBulkSpans ? 1 << tiles_.span_shift : 1;
     if (tiles_.IsBulk() && Lane() == 0) full.ArriveExpecting(tiles_.bulk_bytes);
 #pragma unroll 1
     for (int i = 0; i < tiles_.plane_count; ++i) {
       const Plane& plane = tiles_.planes[i];
       const uint32_t destination = buffer + plane.offset;
       const uint8_t* found =
-          Shuffle(i == 0 ? found_[0] : found_[1], holder_ + (tiles_.within_pages ? 0 : row));
+          Shuffle(i == 0 ? found_[0] : found_[1], holder_ + (row >> tiles_.span_shift));
       if (tiles_.copy == CopyKind::kRun) {
         CopyRun(destination, found, plane.bytes);
         continue;
       }
-      const uint8_t* source = found + row * plane.row_stride;
+      const uint8_t* source = found + row_in_span * plane.row_stride;
       if (tiles_.copy == CopyKind::kRows) {
         if (Lane() < kTileTokens) Header(buffer, i, row) = Misalignment(source);
         CopyRows(destination, source, plane);
-      } else if (Lane() < kTileTokens) {
-        CopyBulk(destination + row * plane.pitch, source, plane.row_bytes, full, tiles_.l2_policy);
+      } else if (Lane() < kTileTokens && (row & (bulk_rows - 1)) == 0) {
+        CopyBulk(destination + row * plane.pitch, source, bulk_rows * plane.row_bytes, full);
       }
     }
     if (!tiles_.IsBulk()) full.ArriveAfterPieces();

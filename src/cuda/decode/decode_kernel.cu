@@ -10,6 +10,7 @@
 #include "src/cuda/decode/keys.cuh"
 #include "src/cuda/decode/params.h"
 #include "src/cuda/decode/schedule.cuh"
+#include "src/cuda/decode/tail.cuh"
 #include "src/cuda/decode/variants.h"
 #include "src/cuda/device/health.cuh"
 #include "src/cuda/softmax/logits.cuh"
@@ -75,6 +76,8 @@ class TeamMember {
     if (post_.crew == 0 && Lane() == 0) Record() = {};
     for (Schedule<kColumns> schedule(params_, post_.range); !schedule.Done();) {
       Attend(schedule);
+      if (HasTail(Note().segment)) [[unlikely]]
+        AttendToTail(Note().segment);
       SyncTeam();
       Finish(Note().segment);
       schedule = Note().schedule;
@@ -85,6 +88,7 @@ class TeamMember {
   }
 
  private:
+  static constexpr int kSpans = (kDim + kSpanDim - 1) / kSpanDim;
   using Sums = Accumulator<kDim, kColumnTiles>;
 
   struct Notes {
@@ -105,6 +109,12 @@ class TeamMember {
     return shared_ + params_.rings_offset + warp * params_.ring_bytes;
   }
 
+  // Only warps that prepare queries fill theirs, and a team's first crew always does.
+  KVFOLD_DEVICE StagedBalance<kDim> BalanceOf(int warp) const {
+    return StagedBalance<kDim>(shared_ + params_.balances_offset +
+                               warp * BalanceBytes(call_.cache, kDim));
+  }
+
   KVFOLD_DEVICE void SyncTeam() const {
     if (params_.team_warps == 1) {
       __syncwarp();
@@ -123,7 +133,7 @@ class TeamMember {
         .first = Uniform(segment.first_token + post_.crew * kTileTokens),
         .step = params_.team_crews * kTileTokens,
         .end = Uniform(segment.end_token)};
-    queries_.Write(params_, segment.columns, keys_.source(), post_.crew,
+    queries_.Write(params_, segment.columns, keys_.source(), post_.crew, BalanceOf(post_.warp),
                    [&] { ring_.Start(walk); });
     if (Lane() == 0) {
       Note() = {schedule, segment, walk, post_};
@@ -167,6 +177,27 @@ class TeamMember {
     if (Lane() == 0) ReportFaults(params_.health, faults);
     sums.Write(RingOf(post_.warp), Note().segment.columns.count, values_.source().family,
                (faults | Note().segment.sequence.faults) != 0);
+  }
+
+  static KVFOLD_DEVICE bool HasTail(const Segment& segment) {
+    return Uniform(segment.end_tail_tile - segment.first_tail_tile) > 0;
+  }
+
+  KVFOLD_DEVICE void AttendToTail(const Segment& segment) const {
+    const uint32_t partial = RingOf(post_.warp);
+    __syncwarp();
+#pragma unroll 1
+    for (int i = 0; i < segment.columns.count * kSpans; ++i) {
+      float* row = &Shared<float>(partial) + PartialFloats(i / kSpans, kDim);
+      SoftmaxState state = SoftmaxState::Read(row, kDim, i % kSpans);
+      LeaveValueCodec(state);
+      __syncwarp();
+      state.Write(row, kDim, i % kSpans);
+      __syncwarp();
+    }
+    TailReader<kDim, kColumnTiles>(params_, segment, queries_,
+                                   BalanceOf(post_.warp - post_.crew * params_.tiles.crew), partial)
+        .Run(post_.crew);
   }
 
   // Rows outside [first, last] may hold anything, NaN too, so their nearest neighbour stands in.
@@ -214,7 +245,9 @@ class TeamMember {
     if (call_.softcap > 0) {
 #pragma unroll
       for (int i = 0; i < 4 * kColumnTiles; ++i)
-        logits[i / 4][i % 4] = Softcap(call_, logits[i / 4][i % 4]);
+        logits[i / 4][i % 4] =
+            Softcap(call_, logits[i / 4][i % 4],
+                    queries_.Shift(i / 4 * kTileColumns + 2 * LaneInRow() + i % 2));
     }
     if (!masked && call_.alibi == nullptr) return;
 #pragma unroll
@@ -244,15 +277,13 @@ class TeamMember {
     }
     if (family != Family::kTurbo && !IsFp8(family)) return;
     if (family == Family::kTurbo) Rotate(state.values, family, kLanes, Direction::kOutOfCodec);
-    const float factor =
-        family == Family::kTurbo ? rsqrtf(kTurboBlockDim) : call_.cache.value.Scale(post_.head);
-#pragma unroll
-    for (int i = 0; i < 4; ++i) state.values[i] = Saturate(state.values[i] * factor, kF32Max);
+    state.ScaleValues(family == Family::kTurbo ? rsqrtf(kTurboBlockDim)
+                                               : call_.cache.value.Scale(post_.head));
   }
 
   // Sums the team's partial results, into the output if they make up the whole item.
   KVFOLD_DEVICE void Finish(const Segment& segment) const {
-    constexpr int kSpans = (kDim + kSpanDim - 1) / kSpanDim;
+    const bool has_tail = HasTail(segment);
 #pragma unroll 1
     for (int i = post_.crew; i < segment.columns.count * kSpans; i += params_.team_crews) {
       const int column = i / kSpans;
@@ -264,7 +295,12 @@ class TeamMember {
       SoftmaxState state = params_.team_crews <= 2
                                ? Gather<2>(row_of_crew, params_.team_crews, kDim, span)
                                : Gather<16>(row_of_crew, params_.team_crews, kDim, span);
-      LeaveValueCodec(state);
+      if (has_tail) {
+        state.ScaleValues(1);  // Each crew has left the codec, but their sum may overflow.
+      } else {
+        LeaveValueCodec(state);
+      }
+      ShiftSoftmax(call_, queries_.Shift(column), state.reference, state.weights);
       if (segment.item_start == segment.start && segment.item_end == segment.end) {
         WriteOutput(params_, state, segment.columns, column, span);
       } else {

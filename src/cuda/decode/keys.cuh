@@ -8,6 +8,7 @@
 #include "src/cuda/decode/params.h"
 #include "src/cuda/decode/variants.h"
 #include "src/cuda/device/async.cuh"
+#include "src/cuda/device/health.cuh"
 #include "src/cuda/softmax/columns.cuh"
 #include "src/cuda/softmax/query.cuh"
 
@@ -26,7 +27,7 @@ class TeamQueries {
   // first queries have been asked for, as they would otherwise queue behind the tiles.
   template <typename StartCopies>
   KVFOLD_DEVICE void Write(const DecodeParams& params, const Columns& columns, const Source& keys,
-                           int crew, StartCopies start_copies) const {
+                           int crew, StagedBalance<kDim> balance, StartCopies start_copies) const {
     const Operand operand = keys.family == Family::kBf16 ? Operand::kBf16 : Operand::kF16;
     const float key_scale = params.call.cache.key.Scale(columns.kv_head);
     const int first = crew * OneQuery::kPerWarp;
@@ -35,16 +36,28 @@ class TeamQueries {
          column += params.team_crews * OneQuery::kPerWarp) {
       RowPart<4> loaded;
       if (column < columns.count) loaded = OneQuery::Load(params, columns, column);
+      const bool balances = column < columns.count && params.call.cache.balance.IsPresent();
+      typename StagedBalance<kDim>::Loads loads = {};
+      if (balances) loads = StagedBalance<kDim>::Load(params.call.cache, columns.kv_head);
       if (column == first) start_copies();
+      const bool valid = !balances || balance.Write(loads);
       OneQuery query;
       if (column < columns.count)
-        query.Prepare(params.call, loaded, &params.call.cache.key.layout, key_scale, operand);
+        query.Prepare(params.call, loaded, balance, /*in_tail=*/false, key_scale, operand);
+      if (!valid) {
+        query.shift = NAN;
+        ReportFaults(params.health, Health::kBadScale);
+      }
       if (column < kColumns) WriteColumn(query, column + OneQuery::Column(), keys);
     }
   }
 
   KVFOLD_DEVICE float2 Factors(int column_tile) const {
     return Shared<float2>(address_ + 4 * (column_tile * kTileColumns + 2 * LaneInRow()));
+  }
+
+  KVFOLD_DEVICE float& Shift(int column) const {
+    return Shared<float>(address_ + 4 * (kColumns + column));
   }
 
   // The second plane holds what rounding to bf16 left over.
@@ -56,13 +69,14 @@ class TeamQueries {
   using OneQuery = Query<kDim>;
 
   KVFOLD_DEVICE uint32_t OctetAddress(int plane, int column_tile, int octet, int lane) const {
-    return address_ + 4 * kColumns + plane * QueryPlaneBytes(kColumns, kDim) +
+    return address_ + QueryHeaderBytes(kColumns) + plane * QueryPlaneBytes(kColumns, kDim) +
            ((column_tile * kDim / 32 + octet) * kLanes + lane) * 16;
   }
 
   KVFOLD_DEVICE void WriteColumn(const OneQuery& query, int column, const Source& keys) const {
     const int chunk_dim = ChunkDim(keys.family, kDim);
     if (OneQuery::FirstDim() == 0) {
+      Shift(column) = query.shift;
       // The reader repeats a short mse vector to fill a chunk, which lengthens it.
       const bool repeats = keys.family == Family::kMse && keys.coded_dim < chunk_dim;
       Shared<float>(address_ + 4 * column) =

@@ -9,11 +9,12 @@
 
 namespace kvfold::cuda {
 
-// Each team's queries, as f16 or as two planes of bf16, and then an f32 factor for each column.
+// Each team's queries: an f32 factor and shift for each column, then f16 or two planes of bf16.
+constexpr int QueryHeaderBytes(int columns) { return columns * 8; }
 constexpr int QueryPlaneBytes(int columns, int dim) { return columns * dim * 2; }
 
 // What a warp keeps in shared memory while it walks its tiles, to spare registers.
-inline constexpr int kNoteBytes = 160;
+inline constexpr int kNoteBytes = 176;
 
 struct DecodeParams : AttendParams {
   int team_crews;
@@ -26,6 +27,9 @@ struct DecodeParams : AttendParams {
   Divider by_head_groups;
   int unit_shift;  // Costs count 2^unit_shift tiles as one, so that their sum fits an int.
   int item_cost;   // Of starting and finishing an item.
+  int tail_cost;   // Of a tile of the exact tail, in tiles of the cache.
+  Divider by_tail_cost;
+  bool tail_aligned;  // Whether its rows, and the queries, are whole octets at multiples of 16.
 
   // If sequences are alike, each item gets ranges of its own, and no team has to change items.
   int usual_items;      // Per sequence.
@@ -41,6 +45,7 @@ struct DecodeParams : AttendParams {
   int query_bytes;  // Per team and head.
   int barriers_offset;
   int notes_offset;
+  int balances_offset;  // Each warp has room for its head's.
 };
 
 // `variant` is an index into kVariants.

@@ -19,6 +19,9 @@ constexpr int kStageBarrierBytes = 16;
 constexpr int kUsefulStages = 2;
 // Starting and finishing an item keeps a warp from its tiles for about this many tiles' time.
 constexpr int kItemTiles = 3;
+// A tile of the exact tail costs half as much again as its bytes would in the cache, and at least
+// this many tiles.
+constexpr int kLeastTailCost = 2;
 
 bool Reads(const Variant& variant, const Cache& cache) {
   if (variant.key == kAnyCodec) {
@@ -64,17 +67,19 @@ int LayOutSharedMemory(DecodeParams& params, int warps, int stages) {
   params.ring_bytes = std::max(RoundUp(CeilDiv(stages * params.tiles.stage_bytes, crew), 16),
                                PartialFloats(params.columns, params.dim) * 4);
   params.queries_offset = params.rings_offset + warps * params.ring_bytes;
-  params.query_bytes = planes * QueryPlaneBytes(params.columns, params.dim) + params.columns * 4;
+  params.query_bytes =
+      planes * QueryPlaneBytes(params.columns, params.dim) + QueryHeaderBytes(params.columns);
   params.barriers_offset =
       params.queries_offset + params.teams_per_block * crew * params.query_bytes;
   params.notes_offset = params.barriers_offset + warps * stages * kStageBarrierBytes;
-  return params.notes_offset + warps * kNoteBytes;
+  params.balances_offset = params.notes_offset + warps * kNoteBytes;
+  return params.balances_offset + warps * BalanceBytes(params.call.cache, params.dim);
 }
 
 // Takes as many crews as have room for their fewest stages, and then as many stages as are useful.
 bool FillBlock(DecodePlan& plan, int crew, int least_warps, int items, const Gpu& gpu) {
   DecodeParams& params = plan.params;
-  params.tiles = PlanTiles(params.call.cache, params.dim, crew, Reuse::kOnce, gpu);
+  params.tiles = PlanTiles(params.call.cache, params.dim, crew, gpu);
   params.head_groups = params.call.cache.kv_heads / crew;
   const int idle = params.tiles.idle_stages;
   const int useful = kUsefulStages + idle;
@@ -112,13 +117,25 @@ void ChooseCrew(DecodePlan& plan, int items, const Gpu& gpu) {
   FillBlock(plan, 1, 1, items, gpu);
 }
 
+// A bound on what the last `keys` keys of a sequence cost, in tiles of the cache.
+int MostTiles(const DecodeParams& params, int keys) {
+  const AttendCall& call = params.call;
+  const int tail = std::min(call.tail_tokens, call.tail_starts == nullptr ? 1 : keys);
+  return CeilDiv(std::min(call.capacity, keys), kTileTokens) +
+         CeilDiv(tail, kTileTokens) * params.tail_cost;
+}
+
 void ChooseCosts(DecodeParams& params) {
   const AttendCall& call = params.call;
+  const int tail_bytes = 2 * call.cache.head_dim * SizeOf(call.tail_keys.dtype);
+  params.tail_cost = std::max(
+      CeilDiv(3 * tail_bytes, 2 * (call.cache.key.layout.bytes + call.cache.value.layout.bytes)),
+      kLeastTailCost);
   const int queries =
       call.query_starts == nullptr ? 1 : std::min(call.tokens, params.max_decode_queries);
   const int64_t most_items =
       int64_t{call.batch} * CeilDiv(queries * params.group_size, params.columns);
-  const int most_tiles = CeilDiv(call.capacity, kTileTokens);
+  const int most_tiles = MostTiles(params, kMaxSequenceLength);
   const int item_tiles = kItemTiles * params.team_crews;
   params.unit_shift = 0;
   while (most_items * ((most_tiles + item_tiles) >> params.unit_shift) > 1 << 30) {
@@ -150,9 +167,13 @@ DecodePlan PlanDecode(const AttendCall& call, int max_queries, const Gpu& gpu) {
   ChooseCrew(plan, items, gpu);
   ChooseCosts(params);
   params.ranges = std::max(gpu.multiprocessors * params.teams_per_block / params.head_groups, 1);
-  const int most_tiles = std::max(CeilDiv(std::min(call.capacity, call.window), kTileTokens), 1);
+  const int most_tiles = std::max(MostTiles(params, call.window), 1);
   params.ranges_per_item = std::min(params.ranges / items, CeilDiv(most_tiles, params.team_crews));
 
+  params.tail_aligned = call.cache.head_dim % 8 == 0 && call.tail_keys.IsAlignedTo(16) &&
+                        call.tail_values.IsAlignedTo(16) && call.queries.IsAlignedTo(16);
+
+  params.by_tail_cost = Divider(params.tail_cost);
   params.by_group_size = Divider(params.group_size);
   params.by_ranges = Divider(params.ranges);
   params.by_crew = Divider(params.tiles.crew);

@@ -21,6 +21,8 @@ struct Segment {
   Columns columns;
   int first_token;  // Of its first tile.
   int end_token;
+  int first_tail_tile;  // Counted from the first key in the exact tail that a query sees.
+  int end_tail_tile;
   int start;  // Positions among the costs of the whole batch.
   int end;
   int item_start;
@@ -86,10 +88,17 @@ class Schedule {
     const int item_end = item_start + work.item_cost;
     const int stop = min(item_end, end_);
     const Sequence& sequence = work.sequence;
+    const int tiles = RunsOver<kTileTokens>(work.keys);
+    const auto tiles_before = [&](int position) {
+      return max(position - item_start - (padded_cost_ > 0 ? 0 : params.item_cost), 0)
+             << params.unit_shift;
+    };
     const auto token_at = [&](int position) {
-      const int units = max(position - item_start - (padded_cost_ > 0 ? 0 : params.item_cost), 0);
-      return FirstTileToken(work.keys) +
-             min(units << params.unit_shift, RunsOver<kTileTokens>(work.keys)) * kTileTokens;
+      return FirstTileToken(work.keys) + min(tiles_before(position), tiles) * kTileTokens;
+    };
+    const auto tail_tile_at = [&](int position) {
+      return min(params.by_tail_cost.Divide(max(tiles_before(position) - tiles, 0)),
+                 work.tail_tiles);
     };
     const int columns = sequence.queries.size() * params.group_size - item * kColumns;
     const Segment segment = {.sequence = sequence,
@@ -98,6 +107,8 @@ class Schedule {
                                          min(columns, kColumns)},
                              .first_token = token_at(position_),
                              .end_token = token_at(stop),
+                             .first_tail_tile = tail_tile_at(position_),
+                             .end_tail_tile = tail_tile_at(stop),
                              .start = position_,
                              .end = stop,
                              .item_start = item_start,
@@ -117,6 +128,7 @@ class Schedule {
   struct Work {
     Sequence sequence;
     KeyRange keys;
+    int tail_tiles;
     int items;
     int item_cost;
 
@@ -130,10 +142,15 @@ class Schedule {
     const Sequence sequence = ReadSequence(params.call, index);
     const int queries = sequence.queries.size();
     const KeyRange keys = sequence.Keys(params.call, 0, queries - 1, /*in_tail=*/false);
-    const int units =
-        (RunsOver<kTileTokens>(keys) + (1 << params.unit_shift) - 1) >> params.unit_shift;
+    int tail_tiles = 0;
+    if (params.call.tail_keys.data != nullptr) [[unlikely]] {
+      const KeyRange tail = sequence.Keys(params.call, 0, queries - 1, /*in_tail=*/true);
+      tail_tiles = RunsOver<kTileTokens>({0, tail.end - tail.begin});
+    }
+    const int tiles = RunsOver<kTileTokens>(keys) + tail_tiles * params.tail_cost;
+    const int units = (tiles + (1 << params.unit_shift) - 1) >> params.unit_shift;
     return {
-        sequence, keys,
+        sequence, keys, tail_tiles,
         queries > params.max_decode_queries ? 0 : CeilDiv(queries * params.group_size, kColumns),
         padded_cost_ > 0 ? padded_cost_ : units + params.item_cost};
   }

@@ -3,6 +3,7 @@
 #ifndef SRC_CUDA_DEVICE_ASYNC_CUH_
 #define SRC_CUDA_DEVICE_ASYNC_CUH_
 
+#include <cstddef>
 #include <cstdint>
 
 #include "src/cuda/device/math.cuh"
@@ -19,6 +20,35 @@ namespace kvfold::cuda {
 KVFOLD_DEVICE void CopyPiece(uint32_t destination, const void* source) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(destination), "l"(source)
                : "memory");
+}
+
+inline constexpr int kAlternatePiecesBytes = 160;
+
+// Copies every other piece of so many bytes, as far as they start below `bytes`. Written in C++,
+// each would get a branch and an address of its own.
+KVFOLD_DEVICE void CopyAlternatePieces(uint32_t destination, const void* source, int bytes) {
+#define KVFOLD_PIECE(at) \
+  "setp.gt.s32 p, %2, " #at "; @p cp.async.cg.shared.global [%0+" #at "], [%1+" #at "], 16;"
+  asm volatile("{ .reg .pred p;" KVFOLD_PIECE(0) KVFOLD_PIECE(32) KVFOLD_PIECE(64) KVFOLD_PIECE(96)
+                   KVFOLD_PIECE(128) "}" ::"r"(destination),
+               "l"(source), "r"(bytes)
+               : "memory");
+#undef KVFOLD_PIECE
+}
+
+// A thread's CopyPiece calls since its last EndPieces are a group.
+KVFOLD_DEVICE void EndPieces() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+// Waits for all of them but the last kPending.
+template <int kPending>
+KVFOLD_DEVICE void AwaitPieces() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
+}
+
+// Asks for a row of a tensor ahead of its use.
+KVFOLD_DEVICE void PrefetchRow(const std::byte* row, int bytes) {
+#pragma unroll 1
+  for (int i = 0; i < bytes; i += 64) asm volatile("prefetch.global.L2 [%0];" ::"l"(row + i));
 }
 
 // An mbarrier in shared memory. libcu++'s would hide its phase, which rings track themselves.
@@ -64,11 +94,13 @@ struct Barrier {
 // Addresses and size are multiples of 16.
 KVFOLD_DEVICE void CopyBulk([[maybe_unused]] uint32_t destination,
                             [[maybe_unused]] const void* source, [[maybe_unused]] int bytes,
-                            [[maybe_unused]] Barrier barrier, [[maybe_unused]] uint64_t l2_policy) {
+                            [[maybe_unused]] Barrier barrier) {
+  // createpolicy's word for evict_first: what is read once must not push everything else out of L2.
+  [[maybe_unused]] constexpr uint64_t kReadOnce = 0x12F0000000000000;
   KVFOLD_FROM_SM90(asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes"
                                 ".L2::cache_hint [%0], [%1], %2, [%3], %4;" ::"r"(destination),
                                 "l"(source), "r"(bytes), "r"(barrier.address),
-                                "l"(l2_policy) : "memory");)
+                                "l"(kReadOnce) : "memory");)
 }
 
 // Orders this thread's writes to shared memory before later bulk copies and wgmma reads.

@@ -57,6 +57,14 @@ KVFOLD_DEVICE float Tanh(float x) {
   return square < 0x1p-7F ? near_zero : elsewhere;
 }
 
+// For x from -1 to 1, to a relative 2e-5, with no special function.
+KVFOLD_DEVICE float TanhWithinOne(float x) {
+  const float square = x * x;
+  return x * (0.99999309F +
+              square * (-0.33298062F +
+                        square * (0.13036790F + square * (-0.04481716F + square * 0.00903620F))));
+}
+
 // (x & mask) ^ flip in one instruction. The compiler would spend one on each constant.
 KVFOLD_DEVICE uint32_t MaskAndFlip(uint32_t x, uint32_t mask, uint32_t flip) {
   asm("lop3.b32 %0, %0, %1, %2, 0x6A;" : "+r"(x) : "r"(mask), "r"(flip));
@@ -78,11 +86,16 @@ KVFOLD_DEVICE uint32_t PackPair(float low, float high) {
   return BitCast<uint32_t>(__floats2bfloat162_rn(low, high));
 }
 
+template <Operand kType>
+KVFOLD_DEVICE float2 UnpackPair(uint32_t pair) {
+  if constexpr (kType == Operand::kF16) return __half22float2(BitCast<__half2>(pair));
+  return {__uint_as_float(pair << 16), __uint_as_float(pair & 0xFFFF0000U)};
+}
+
 // What rounding to a bf16 pair leaves over, as a second pair.
 KVFOLD_DEVICE uint32_t Bf16Remainder(float low, float high) {
-  const uint32_t rounded = PackPair<Operand::kBf16>(low, high);
-  return PackPair<Operand::kBf16>(low - __uint_as_float(rounded << 16),
-                                  high - __uint_as_float(rounded & 0xFFFF0000U));
+  const float2 rounded = UnpackPair<Operand::kBf16>(PackPair<Operand::kBf16>(low, high));
+  return PackPair<Operand::kBf16>(low - rounded.x, high - rounded.y);
 }
 
 // c += a * b for a 16x16 and a 16x8 matrix. Lane 4g + t holds
@@ -112,6 +125,23 @@ KVFOLD_DEVICE void HalfMma(float (&c)[4], uint32_t a0, uint32_t a1, uint32_t b) 
       "{%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};"
       : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
       : "r"(a0), "r"(a1), "r"(b));
+}
+
+// Tensor cores cut an f32 to its first 11 bits. Multiplying by this first makes that cut unbiased,
+// and changes nothing for a number that has no more bits.
+inline constexpr float kTf32Rounding = 1 + 0.72F * 0x1p-11F;
+
+// c += a * b for a 16x8 and an 8x8 matrix of tf32. c is as for Mma, and lane 4g + t holds
+//   a: rows g and g + 8 at column t, then the same at column t + 4
+//   b: column g at row t, then at row t + 4
+KVFOLD_DEVICE void MmaTf32(float (&c)[4], const float (&a)[4], float b0, float b1) {
+  const auto bits = [](float x) { return __float_as_uint(x); };
+  asm volatile(
+      "mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 "
+      "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+      : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
+      : "r"(bits(a[0])), "r"(bits(a[1])), "r"(bits(a[2])), "r"(bits(a[3])), "r"(bits(b0)),
+        "r"(bits(b1)));
 }
 
 // Transposes an 8x8 matrix of pairs, which turns half of one MMA's result into the next one's b.

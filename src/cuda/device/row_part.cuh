@@ -1,4 +1,4 @@
-// A lane's 16 consecutive elements of a row of f16, bf16 or f32 in global memory.
+// A lane's consecutive elements of a row of f16, bf16 or f32 in global memory.
 #ifndef SRC_CUDA_DEVICE_ROW_PART_CUH_
 #define SRC_CUDA_DEVICE_ROW_PART_CUH_
 
@@ -12,9 +12,11 @@ namespace kvfold::cuda {
 
 inline constexpr int kPartDim = 16;
 
+KVFOLD_DEVICE int RowBytes(DType dtype, int dim) { return dim * (dtype == DType::kF32 ? 4 : 2); }
+
 // Nothing waits for the loads until Convert, so several parts can be in flight. Elements past the
 // row's end are zeros. kMaxSize is the largest element, in bytes, that it has registers for.
-template <int kMaxSize>
+template <int kMaxSize, int kCount = kPartDim>
 class RowPart {
  public:
   RowPart() = default;
@@ -28,10 +30,10 @@ class RowPart {
     }
   }
 
-  KVFOLD_DEVICE void Convert(DType dtype, float (&x)[kPartDim]) const {
+  KVFOLD_DEVICE void Convert(DType dtype, float (&x)[kCount]) const {
     const auto fill = [&](auto element) {
 #pragma unroll
-      for (int i = 0; i < kPartDim; ++i) x[i] = element(i);
+      for (int i = 0; i < kCount; ++i) x[i] = element(i);
     };
     if (IsWide(dtype)) {
       fill([&](int i) { return __uint_as_float(words_[i % kWords]); });
@@ -45,23 +47,23 @@ class RowPart {
   }
 
  private:
-  static constexpr int kWords = kPartDim * kMaxSize / 4;
+  static constexpr int kWords = kCount * kMaxSize / 4;
 
   static KVFOLD_DEVICE bool IsWide(DType dtype) { return kMaxSize == 4 && dtype == DType::kF32; }
 
   template <typename Bits>
   KVFOLD_DEVICE void Load(const Bits* elements, int count, bool aligned) {
     constexpr int kPerWord = 4 / sizeof(Bits);
-    if constexpr (kPartDim / kPerWord <= kWords) {
-      if (aligned && count >= kPartDim) [[likely]] {
+    if constexpr (kCount / kPerWord <= kWords) {
+      if (aligned && count >= kCount) [[likely]] {
 #pragma unroll
-        for (int i = 0; i < kPartDim / kPerWord; i += 4) {
+        for (int i = 0; i < kCount / kPerWord; i += 4) {
           const uint4 piece = reinterpret_cast<const uint4*>(elements)[i / 4];
           memcpy(words_ + i, &piece, sizeof(piece));
         }
       } else if (count > 0) {
 #pragma unroll
-        for (int i = 0; i < kPartDim; ++i) {
+        for (int i = 0; i < kCount; ++i) {
           if (i < count) words_[i / kPerWord] |= uint32_t{elements[i]} << i % kPerWord * 16;
         }
       }

@@ -15,6 +15,13 @@ inline constexpr uint32_t kAllLanes = 0xFFFFFFFFU;
 
 KVFOLD_DEVICE int Lane() { return static_cast<int>(threadIdx.x % kLanes); }
 
+// Lane, for rare code inside a loop: what is made from it cannot be hoisted and fill the registers.
+KVFOLD_DEVICE int FreshLane() {
+  int lane;
+  asm volatile("mov.u32 %0, %%laneid;" : "=r"(lane));
+  return lane;
+}
+
 // Tells the compiler that x is the same in every lane. That also stops it from computing x again
 // inside a loop to save a register.
 template <typename T>
@@ -25,6 +32,11 @@ KVFOLD_DEVICE T Uniform(T x) {
 KVFOLD_DEVICE int Warp() { return Uniform(static_cast<int>(threadIdx.x / kLanes)); }
 
 KVFOLD_DEVICE bool Any(bool condition) { return __any_sync(kAllLanes, condition ? 1 : 0) != 0; }
+
+// Any among this lane's group of `lanes` neighbours, a power of two.
+KVFOLD_DEVICE bool AnyInGroup(bool condition, int lanes) {
+  return __ballot_sync(kAllLanes, condition ? 1 : 0) >> (Lane() & -lanes) << (kLanes - lanes) != 0;
+}
 
 // a || b || ..., without the branches.
 template <typename... Bools>

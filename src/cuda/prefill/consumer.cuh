@@ -26,6 +26,7 @@ class Consumer {
 
   KVFOLD_DEVICE void Run(StageRing<kShape>& stages) {
     const bool idle = Uniform(FirstColumn(FirstPartner()) - segment_.columns.count) >= 0;
+    if (LaneInRow() == 0) Shift(LaneRow()) = Shift(LaneRow() + 8) = 0;
 #pragma unroll 1
     for (int i = 0; i < 2; ++i) {
       const int first = Uniform(segment_.phases[i].first_token);
@@ -71,6 +72,11 @@ class Consumer {
   }
   KVFOLD_DEVICE int Column(int row) const { return FirstColumn(warp_) + 8 * row + LaneRow(); }
 
+  // Of one of the warp's columns.
+  KVFOLD_DEVICE float& Shift(int column) const {
+    return Shared<float>(shared_ + params_.shifts_offset + 4 * (warp_ * kConsumerColumns + column));
+  }
+
   KVFOLD_DEVICE void SyncPartners() const {
     if constexpr (kShape.warpgroups) {
       SyncWarps(1 + warp_ / kWarpgroupWarps, kWarpgroupWarps);
@@ -98,11 +104,12 @@ class Consumer {
     for (int first = 0; first < kConsumerColumns; first += OneQuery::kPerWarp) {
       OneQuery query;
       query.Prepare(call_, OneQuery::Load(params_, segment_.columns, FirstColumn(warp_) + first),
-                    in_tail ? nullptr : &call_.cache.key.layout, key_scale, Operand::kF16);
+                    StagedBalance<kDim>(segment_.balance), in_tail, key_scale, Operand::kF16);
+      if (OneQuery::FirstDim() == 0) Shift(first + OneQuery::Column()) = query.shift;
       const float factor = __shfl_sync(kAllLanes, query.factor, LaneRow() * OneQuery::kQueryLanes);
-      const int group = LaneRow() & -OneQuery::kPerWarp;
-      if (first == group) factors_[0] = factor;
-      if (first == group + 8) factors_[1] = factor;
+      // Later rounds overwrite, until the row's own has come.
+      if (first <= LaneRow()) factors_[0] = factor;
+      if (first <= LaneRow() + 8) factors_[1] = factor;
       const uint32_t row = QueriesOf(warp_) + RowOffset<kDim>(first + OneQuery::Column());
 #pragma unroll
       for (int i = 0; i < kPartDim / 8; ++i) {
@@ -134,16 +141,20 @@ class Consumer {
     Scores scores;
     Product::Score(QueriesOf(FirstPartner()), stage.Matrix(0), scores);
     float factors[2] = {factors_[0], factors_[1]};
-    float peaks[2] = {Peak(scores, 0) * factors[0], Peak(scores, 1) * factors[1]};
     const bool scaled = Any(four_exponents != 127 * 0x01010101U);
+    bool needs_cap = call_.softcap > 0;
+    if (needs_cap && !scaled) [[unlikely]]
+      needs_cap = !CapSmallLogits(scores, factors);
+    float peaks[2] = {Peak(scores, 0) * factors[0], Peak(scores, 1) * factors[1]};
     const bool huge = !(fmaxf(fabsf(peaks[0]), fabsf(peaks[1])) < kLargestPlainLogit);
-    const bool special = AnyOf(call_.softcap > 0, call_.alibi != nullptr, masked, scaled, huge);
+    const bool special = AnyOf(needs_cap, call_.alibi != nullptr, masked, scaled, huge);
     const auto rises = [&] {
       return fmaxf(peaks[0] - references_[0], peaks[1] - references_[1]) > kCeiling;
     };
     if (Any(AnyOf(special, rises()))) [[unlikely]] {
       if (Any(special)) {
-        MakeLogits(stage, token, segment_.phases[phase].keys, scaled, masked, scores);
+        MakeLogits(stage, token, segment_.phases[phase].keys, factors, needs_cap, scaled, masked,
+                   scores);
 #pragma unroll
         for (int row = 0; row < 2; ++row) {
           factors[row] = 1;
@@ -172,10 +183,36 @@ class Consumer {
     Product::AddValues(weights, stage.Matrix(1), sums_);
   }
 
+  // The softcap, if no logit of the warp is beyond it, which is usual. Gives whether that was so.
+  KVFOLD_DEVICE bool CapSmallLogits(Scores& scores, float (&factors)[2]) const {
+    const float cap = CapOf(call_);
+    float slopes[2];
+    float shifts[2];
+    bool small = true;
+#pragma unroll
+    for (int row = 0; row < 2; ++row) {
+      slopes[row] = __fdividef(factors[row], cap);
+      shifts[row] = __fdividef(Shift(8 * row + LaneRow()), cap);
+      float peak = 0;
+#pragma unroll
+      for (int i = 0; i < kKeys / 4; ++i) peak = fmaxf(peak, fabsf(scores[i / 2][2 * row + i % 2]));
+      small &= peak * slopes[row] + fabsf(shifts[row]) <= 1;
+    }
+    if (Any(!small || cap > kLargestPlainLogit)) return false;
+#pragma unroll
+    for (int i = 0; i < kKeys / 2; ++i) {
+      float& score = scores[i / 4][i % 4];
+      score = TanhWithinOne(fmaf(score, slopes[i % 4 / 2], shifts[i % 4 / 2]));
+    }
+    factors[0] = factors[1] = cap;
+    return true;
+  }
+
   // A value's range factor goes into its weight, as a term of its logit.
   // oracle[attend-score-order]: triton_unified_attention.py:536-554
-  KVFOLD_DEVICE void MakeLogits(const Stages& stage, int token, KeyRange keys, bool scaled,
-                                bool masked, Scores& scores) const {
+  KVFOLD_DEVICE void MakeLogits(const Stages& stage, int token, KeyRange keys,
+                                const float (&factors)[2], bool needs_cap, bool scaled, bool masked,
+                                Scores& scores) const {
     const int first_key = token + 2 * LaneInRow();
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
@@ -189,10 +226,13 @@ class Consumer {
       };
       const ColumnOwner owner = OwnerOf(params_, segment_.columns, Column(row));
       const int query = segment_.sequence.Position(owner.query);
-      change([&](float dot, int) { return __fmul_rn(dot, factors_[row]); });
+      change([&](float dot, int) { return __fmul_rn(dot, factors[row]); });
       if (scaled)
         change([&](float logit, int key) { return logit * RangeFactorOf(stage, 0, key); });
-      if (call_.softcap > 0) change([&](float logit, int) { return Softcap(call_, logit); });
+      if (needs_cap) {
+        const float shift = Shift(8 * row + LaneRow());
+        change([&](float logit, int) { return Softcap(call_, logit, shift); });
+      }
       if (call_.alibi != nullptr) {
         const float slope = AlibiSlope(call_, owner.query_head);
         const auto distance = static_cast<float>(first_key - query);
@@ -281,15 +321,61 @@ class Consumer {
     const uint32_t scale_faults = ScaleFaults(call_.cache, segment_.columns.kv_head);
     if (Lane() == 0) ReportFaults(params_.health, scale_faults);
     const bool poisoned = (scale_faults | segment_.sequence.faults) != 0;
+    __syncwarp();
+#pragma unroll
+    for (int row = 0; row < 2; ++row) {
+      weights_[row] = Sum(poisoned ? NAN : weights_[row], 1, 4);
+      ShiftSoftmax(call_, Shift(8 * row + LaneRow()), references_[row], weights_[row]);
+    }
+    if (segment_.opens_item && segment_.closes_item && params_.out_aligned) {
+      return call_.out.dtype == DType::kBf16 ? WriteOctets<Operand::kBf16>()
+                                             : WriteOctets<Operand::kF16>();
+    }
 #pragma unroll 1
     for (int row = 0; row < 2; ++row) {
-      const float weights = Sum(poisoned ? NAN : weights_[0], 1, 4);
-      if (Column(row) < segment_.columns.count) WriteFirstRow(Column(row), weights);
+      if (Column(row) < segment_.columns.count) WriteFirstRow(Column(row), weights_[0]);
       // The second row moves up, as registers cannot be indexed.
       references_[0] = references_[1];
       weights_[0] = weights_[1];
 #pragma unroll
       for (int i = 0; i < kDim / 4; ++i) sums_[i / 2][i % 2] = sums_[i / 2][2 + i % 2];
+    }
+  }
+
+  // The output passes through the place of the warp's queries, so that a lane writes 16 bytes at
+  // once.
+  template <Operand kType>
+  KVFOLD_DEVICE void WriteOctets() const {
+    constexpr float kLimit = kType == Operand::kBf16 ? kBf16Max : kF16Max;
+    const int count = segment_.columns.count;
+    SyncPartners();
+#pragma unroll
+    for (int row = 0; row < 2; ++row) {
+      const float factor =
+          Normalize(call_, OwnerOf(params_, segment_.columns, Column(row)), references_[row],
+                    weights_[row], LaneInRow() == 0 && Column(row) < count);
+      const uint32_t place =
+          QueriesOf(warp_) + RowOffset<kDim>(8 * row + LaneRow()) + 4 * LaneInRow();
+#pragma unroll
+      for (int i = 0; i < kDim / 8; ++i) {
+        Shared<uint32_t>(place + i * kOctetStride) =
+            PackPair<kType>(Saturate(sums_[i][2 * row] * factor, kLimit),
+                            Saturate(sums_[i][2 * row + 1] * factor, kLimit));
+      }
+    }
+    __syncwarp();
+#pragma unroll 1
+    for (int row = Lane() % 8; row < min(kConsumerColumns, count - FirstColumn(warp_)); row += 8) {
+      const ColumnOwner owner = OwnerOf(params_, segment_.columns, FirstColumn(warp_) + row);
+      auto* octets = reinterpret_cast<uint4*>(call_.out.Row(owner.token, owner.query_head));
+#pragma unroll
+      for (int i = 0; i < kDim / 32; ++i) {
+        const int octet = 4 * i + Quarter();
+        if (8 * octet < call_.cache.head_dim) {
+          octets[octet] =
+              Shared<uint4>(QueriesOf(warp_) + RowOffset<kDim>(row) + octet * kOctetStride);
+        }
+      }
     }
   }
 

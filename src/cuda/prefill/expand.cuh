@@ -11,6 +11,7 @@
 
 #include "src/core/rows.h"
 #include "src/cuda/codecs/readers.cuh"
+#include "src/cuda/device/balance.cuh"
 #include "src/cuda/prefill/stages.cuh"
 
 namespace kvfold::cuda {
@@ -51,8 +52,9 @@ struct Quarters {
         RangeFactor(Max(fmaxf(__low2float(peaks), __high2float(peaks)), 8, kLanes));
     const __nv_bfloat162 inverse = __float2bfloat162_rn(Inverse(factor));
     Map([&](uint32_t pair, int, int) {
-      const auto scaled = BitCast<uint32_t>(__hmul2(BitCast<__nv_bfloat162>(pair), inverse));
-      return PackPair(__uint_as_float(scaled << 16), __uint_as_float(scaled & 0xFFFF0000U));
+      const float2 scaled = UnpackPair<Operand::kBf16>(
+          BitCast<uint32_t>(__hmul2(BitCast<__nv_bfloat162>(pair), inverse)));
+      return PackPair(scaled.x, scaled.y);
     });
     return factor;
   }
@@ -74,10 +76,11 @@ struct Quarters {
   }
 
   KVFOLD_DEVICE void Write(uint32_t row) const {
+    row += (FreshLane() >> 3) * (kPairs / 4) * kOctetStride;
 #pragma unroll
     for (int i = 0; i < kChunks * kPairs; i += 4) {
       const uint32_t* octet = pairs[i / kPairs] + i % kPairs;
-      const int index = i / kPairs * kPairs + Quarter() * (kPairs / 4) + i % kPairs / 4;
+      const int index = i / kPairs * kPairs + i % kPairs / 4;
       Shared<uint4>(row + index * kOctetStride) = {octet[0], octet[1], octet[2], octet[3]};
     }
   }
@@ -176,37 +179,71 @@ KVFOLD_DEVICE void ExpandBoth(const Vector (&vectors)[2], const uint32_t (&rows)
   }
 }
 
-// Vectors of the exact tail, if they are of 16-bit elements in whole aligned octets.
+// Takes a key's offsets off in f32. Gives whether the warp's differences all need no factor.
+template <Operand kType, int kDim>
+KVFOLD_DEVICE bool Centre(StagedBalance<kDim> balance, Quarters<kDim, 32>& x) {
+  const StagedBalance<kDim> own = balance.From(FreshLane() & -8);
+  __half2 peaks = {};
+  const auto centre = [&](uint32_t& pair, float low, float high) {
+    const float2 given = UnpackPair<kType>(pair);
+    pair = PackPair(given.x - low, given.y - high);
+    peaks = __hmax2(peaks, __habs2(BitCast<__half2>(pair)));
+  };
+#pragma unroll
+  for (int quad = 0; quad < kDim / 16; ++quad) {
+    const float4 four = own.Offsets(quad / 2 * 32 + quad % 2 * 4);
+    centre(x.pairs[quad / 2][quad % 2 * 2], four.x, four.y);
+    centre(x.pairs[quad / 2][quad % 2 * 2 + 1], four.z, four.w);
+  }
+  const float peak = Max(fmaxf(__low2float(peaks), __high2float(peaks)), 8, kLanes);
+  return !Any(peak == 0 || RangeFactor(peak) != 1);
+}
+
+// Vectors of the exact tail, if they are of 16-bit elements in whole aligned octets. `balance` is
+// the address of a StagedBalance, or 0. With one it may give false, and leave the work to
+// ExpandAny.
 template <int kDim, int kCount>
-KVFOLD_DEVICE void ExpandAligned(DType dtype, int head_dim,
+KVFOLD_DEVICE bool ExpandAligned(DType dtype, int head_dim, uint32_t balance,
                                  const std::byte* const (&vectors)[kCount],
                                  const uint32_t (&rows)[kCount], float (&factors)[kCount]) {
+  const int quarter = FreshLane() >> 3;
   Quarters<kDim, 32> x[kCount];
 #pragma unroll
   for (int i = 0; i < kCount * kDim / 32; ++i) {
-    const int octet = i / kCount * 4 + Quarter();
+    const int octet = i / kCount * 4 + quarter;
     const uint4 pairs =
         8 * octet < head_dim ? reinterpret_cast<const uint4*>(vectors[i % kCount])[octet] : uint4{};
     memcpy(x[i % kCount].pairs[i / kCount], &pairs, sizeof(pairs));
   }
+  bool fits = true;
 #pragma unroll
   for (int i = 0; i < kCount; ++i) {
-    factors[i] = dtype == DType::kBf16 ? x[i].FromBf16() : 1.0F;
+    factors[i] = 1;
+    if (balance != 0) {
+      fits &= dtype == DType::kBf16 ? Centre<Operand::kBf16>(StagedBalance<kDim>(balance), x[i])
+                                    : Centre<Operand::kF16>(StagedBalance<kDim>(balance), x[i]);
+    } else if (dtype == DType::kBf16) {
+      factors[i] = x[i].FromBf16();
+    }
     x[i].Write(rows[i]);
   }
+  return fits;
 }
 
 // Any vector of the exact tail.
 template <int kDim>
-KVFOLD_DEVICE float ExpandAny(const std::byte* vector, DType dtype, int head_dim, uint32_t row) {
+KVFOLD_DEVICE float ExpandAny(const std::byte* vector, DType dtype, int head_dim, uint32_t balance,
+                              uint32_t row) {
+  const auto read = [&](int dim) {
+    const float given = ReadFloat(vector, dtype, dim);
+    return balance == 0 ? given
+                        : Saturate(given - StagedBalance<kDim>(balance).Offset(dim), kF32Max);
+  };
   float peak = 0;
 #pragma unroll 1
-  for (int dim = Quarter(); dim < head_dim; dim += 4)
-    peak = fmaxf(peak, fabsf(ReadFloat(vector, dtype, dim)));
+  for (int dim = Quarter(); dim < head_dim; dim += 4) peak = fmaxf(peak, fabsf(read(dim)));
   const float factor = RangeFactor(Max(peak, 8, kLanes));
-  const auto element = [&](int dim) {
-    return dim < head_dim ? ReadFloat(vector, dtype, dim) * Inverse(factor) : 0;
-  };
+  const auto element = [&](int dim) { return dim < head_dim ? read(dim) * Inverse(factor) : 0; };
 #pragma unroll 1
   for (int octet = 0; octet < kDim / 8; ++octet) {
     const int dim = 8 * octet + 2 * Quarter();

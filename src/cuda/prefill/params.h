@@ -6,6 +6,7 @@
 #define SRC_CUDA_PREFILL_PARAMS_H_
 
 #include <array>
+#include <cstdint>
 
 #include "src/cuda/codecs/reader_shape.h"
 #include "src/cuda/runtime/kernel.h"
@@ -42,19 +43,37 @@ inline constexpr auto kPrefillShapes = std::to_array<PrefillShape>(
     {{64, true}, {128, true}, {256, true}, {64, false}, {128, false}, {256, false}});
 
 // The block's barriers and its notes of the schedule.
-inline constexpr int kPrefillControlBytes = 640;
+inline constexpr int kPrefillControlBytes = 384;
+
+// The keys or the values, as producers copy them.
+struct PackedSide {
+  const uint8_t* data;
+  uint64_t page_stride;
+  uint64_t head_stride;
+  uint64_t token_stride;
+  const uint8_t*
+      last_rows;  // Whole 16-byte pieces of a row from here on would reach past the cache.
+  int bytes;
+  int pitch;  // In a packed stage.
+};
 
 struct PrefillParams : AttendParams {
   int consumer_warps;  // In each block.
   int stages;
   int packed_stages;  // In each producer's ring.
-  bool tail_aligned;  // Whether the tail is of 16-bit rows that fill whole 16-byte pieces.
+  int packed_bytes;   // Of one of them.
+  std::array<PackedSide, 2> packed;
+  // Whether the tail is of 16-bit rows that fill whole 16-byte pieces.
+  bool tail_aligned;
+  bool out_aligned;  // The same of the output.
 
   // Shared memory holds the pair tables, and then these.
   int stages_offset;
   int queries_offset;
   int rings_offset;
   int control_offset;
+  int shifts_offset;    // An f32 for each column.
+  int balances_offset;  // Those of two segments.
 };
 
 // `shape` is an index into kPrefillShapes.

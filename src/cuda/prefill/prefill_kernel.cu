@@ -55,7 +55,6 @@ class Block {
 
   struct Control {
     uint64_t stage_barriers[StageRing<kShape>::kBarrierBytes / 8];
-    uint64_t tile_barriers[Producer<kShape>::kBarrierBytes / 8];
     Schedule schedule;
     // The next is written while slower warps still read the current one.
     PrefillSegment segments[2];
@@ -85,8 +84,34 @@ class Block {
     return Uniform(segment.columns.count) > 0 ? &segment : nullptr;
   }
 
+  // The consumers are still some stages from the end of the segment before. Paired blocks share L2.
+  KVFOLD_DEVICE void PrefetchQueries(const Columns& columns) const {
+    const ConstRows& queries = params_.call.queries;
+#pragma unroll 1
+    for (int i = RankOf<kShape>() * kLanes + Lane(); i < columns.count;
+         i += kShape.Blocks() * kLanes) {
+      const ColumnOwner owner = OwnerOf(params_, columns, i);
+      PrefetchRow(queries.Row(owner.token, owner.query_head),
+                  RowBytes(queries.dtype, params_.call.cache.head_dim));
+    }
+  }
+
+  KVFOLD_DEVICE void StageBalance(int turn) const {
+    using Staged = StagedBalance<kShape.dim>;
+    const Cache& cache = params_.call.cache;
+    PrefillSegment& segment = Notes().segments[turn];
+    const uint32_t address =
+        shared_ + params_.balances_offset + turn * BalanceBytes(cache, kShape.dim);
+    const bool valid = Staged(address).Write(Staged::Load(cache, segment.columns.kv_head));
+    if (Lane() != 0) return;
+    segment.balance = address;
+    if (valid) return;
+    segment.sequence.faults |= Health::kBadScale;
+    ReportFaults(params_.health, Health::kBadScale);
+  }
+
   KVFOLD_DEVICE void Produce(int warp) const {
-    Producer<kShape> producer(params_, shared_, SharedAddress(Notes().tile_barriers), warp);
+    Producer<kShape> producer(params_, shared_, warp);
     for (int turn = 0;; turn ^= 1) {
       if (warp == 0) {
         Schedule schedule = Notes().schedule;
@@ -96,6 +121,9 @@ class Block {
           Notes().schedule = schedule;
           Notes().segments[turn] = next;
         }
+        PrefetchQueries(next.columns);
+        __syncwarp();
+        if (next.columns.count > 0 && params_.call.cache.balance.IsPresent()) StageBalance(turn);
       }
       const PrefillSegment* segment = AwaitSegment(turn);
       if (segment == nullptr) return;

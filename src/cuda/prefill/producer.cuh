@@ -6,9 +6,9 @@
 #include <cstdint>
 
 #include "src/cuda/codecs/readers.cuh"
-#include "src/cuda/codecs/tile_ring.cuh"
 #include "src/cuda/device/health.cuh"
 #include "src/cuda/prefill/expand.cuh"
+#include "src/cuda/prefill/packed_ring.cuh"
 #include "src/cuda/prefill/schedule.cuh"
 #include "src/cuda/prefill/stages.cuh"
 
@@ -17,40 +17,27 @@ namespace kvfold::cuda {
 template <PrefillShape kShape>
 class Producer {
  public:
-  static constexpr int kBarrierBytes = kProducerWarps * kMaxPackedStages * 2 * Barrier::kBytes;
-
-  KVFOLD_DEVICE Producer(const PrefillParams& params, uint32_t shared, uint32_t barriers, int warp)
-      : params_(params),
-        shared_(shared),
-        turn_(warp),
-        stages_(params, shared),
-        packed_(
-            params.call.cache, params.tiles, params.packed_stages,
-            shared + params.rings_offset + warp * params.packed_stages * params.tiles.stage_bytes,
-            barriers + warp * (kBarrierBytes / kProducerWarps), /*seat=*/0) {
-    __syncwarp();
-  }
+  KVFOLD_DEVICE Producer(const PrefillParams& params, uint32_t shared, int warp)
+      : params_(params), shared_(shared), warp_(warp), turn_(warp), stages_(params, shared) {}
 
   KVFOLD_DEVICE void FromCache(const PrefillSegment& segment) {
-    const AttendCall& call = params_.call;
+    const Cache& cache = params_.call.cache;
     const Phase phase = segment.phases[0].MadeUniform();
-    const TileWalk walk = {
-        .pages = call.page_table + segment.columns.sequence * call.page_table_stride,
-        .first_head = segment.columns.kv_head,
-        .keys = phase.keys,
-        .first = phase.first_token + turn_ * kTileTokens,
-        .step = kProducerWarps * kTileTokens,
-        .end = min(phase.end_token, phase.keys.end)};
-    packed_.Start(walk);
-    const auto expand = [&](int token, int side, const uint32_t (&rows)[2], float (&factors)[2]) {
-      const uint32_t stage = packed_.Acquire();
+    Ring packed(
+        params_, segment.columns, phase.keys, phase.first_token + turn_ * kTileTokens,
+        min(phase.end_token, phase.keys.end),
+        shared_ + params_.rings_offset + warp_ * params_.packed_stages * params_.packed_bytes);
+    const auto expand = [&](int /*token*/, int side, const uint32_t (&rows)[2],
+                            float (&factors)[2]) {
+      const int own_side = side - RankOf<kShape>();
+      if (own_side == 0) {
+        packed.FindNext();
+        packed.Acquire();
+      }
       const SideReader<Sides::kBoth, kAnyCodec, kDim> reader(
-          (side == 0 ? call.cache.key : call.cache.value).layout,
+          (side == 0 ? cache.key : cache.value).layout,
           side == 0 ? params_.tiles.key : params_.tiles.value, shared_);
-      const auto vector = [&](int half) {
-        return Place{0, stage + packed_.Offset(side, Key(phase.keys, token, half) - token)};
-      };
-      const Place vectors[2] = {vector(0), vector(1)};
+      const Place vectors[2] = {packed.Vector(own_side, 0), packed.Vector(own_side, 1)};
       reader.With([&](auto codec) {
         using Codec = decltype(codec);
         ExpandBoth<kDim <= 128 && Codec::kFamily != Family::kBlockInt>(
@@ -58,10 +45,10 @@ class Producer {
             [&](auto&... some) { ExpandPacked<Codec, kDim>(reader.source(), some...); });
       });
       // An infinite factor makes every column NaN.
-      if (Any(packed_.MetBadPage())) factors[0] = INFINITY;
+      if (packed.MetBadPage()) factors[0] = INFINITY;
     };
-    ForEachTile(phase, expand, [&](int token) { packed_.Release(walk, token); });
-    if (packed_.MetBadPage()) ReportFaults(params_.health, Health::kBadPage);
+    ForEachTile(phase, expand, [&] { packed.Refill(); });
+    if (packed.MetBadPage()) ReportFaults(params_.health, Health::kBadPage);
   }
 
   KVFOLD_DEVICE void FromTail(const PrefillSegment& segment) {
@@ -70,35 +57,36 @@ class Producer {
     const auto expand = [&](int token, int side, const uint32_t (&rows)[2], float (&factors)[2]) {
       const ConstRows& tail = side == 0 ? call.tail_keys : call.tail_values;
       const auto vector = [&](int half) {
-        return tail.Row(segment.sequence.TailRow(Key(phase.keys, token, half)),
-                        segment.columns.kv_head);
+        return tail.Row(
+            segment.sequence.TailRow(NearestKey(phase.keys, token + 8 * half + Lane() % 8)),
+            segment.columns.kv_head);
       };
       const std::byte* const vectors[2] = {vector(0), vector(1)};
-      if (params_.tail_aligned) {
+      const uint32_t balance = side == 0 ? segment.balance : 0;
+      bool done = params_.tail_aligned;
+      if (done) {
         ExpandBoth<kDim <= 128>(vectors, rows, factors, [&](auto&... some) {
-          ExpandAligned<kDim>(tail.dtype, call.cache.head_dim, some...);
+          done &= ExpandAligned<kDim>(tail.dtype, call.cache.head_dim, balance, some...);
         });
-      } else {
+      }
+      if (!done) {
+        __syncwarp();  // It shares a row out differently.
         ExpandBoth<false>(vectors, rows, factors, [&](auto& vector, auto& row, auto& factor) {
-          factor[0] = ExpandAny<kDim>(vector[0], tail.dtype, call.cache.head_dim, row[0]);
+          factor[0] = ExpandAny<kDim>(vector[0], tail.dtype, call.cache.head_dim, balance, row[0]);
         });
       }
     };
-    ForEachTile(phase, expand, [](int) {});
+    ForEachTile(phase, expand, [] {});
   }
 
  private:
+  using Ring = PackedRing<kShape>;
   static constexpr int kDim = kShape.dim;
   static constexpr int kTiles = StageRing<kShape>::kTiles;
   static_assert(kTiles == kProducerWarps || 2 * kTiles == kProducerWarps);
 
-  // A lane works on rows r and r + 8 of a tile. Rows outside the keys may hold anything, NaN too,
-  // so their nearest neighbour stands in.
-  static KVFOLD_DEVICE int Key(KeyRange keys, int token, int half) {
-    return min(max(token + 8 * half + Lane() % 8, keys.begin), keys.end - 1);
-  }
-
-  // The warps take the phase's tiles in turn. Those past its last key are zeros.
+  // The warps take the phase's tiles in turn. Those past its last key are zeros. A lane works on
+  // rows r and r + 8.
   template <typename Expand, typename Done>
   KVFOLD_DEVICE void ForEachTile(const Phase& phase, Expand expand, Done done) {
 #pragma unroll 1
@@ -128,15 +116,15 @@ class Producer {
         }
       }
       stages_.Publish(tile);
-      if (token < phase.keys.end) done(token);
+      if (token < phase.keys.end) done();
     }
   }
 
   const PrefillParams& params_;
   uint32_t shared_;
+  int warp_;
   int turn_;  // Its next tile, counted from the start of the next stage.
   StageRing<kShape> stages_;
-  TileRing packed_;
 };
 
 }  // namespace kvfold::cuda

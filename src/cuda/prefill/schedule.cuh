@@ -27,8 +27,9 @@ struct Phase {
 // The part of an item that lies in one range.
 struct PrefillSegment {
   Sequence sequence;
-  Columns columns;  // None if the range is done.
-  Phase phases[2];  // The cache, then the tail.
+  Columns columns;   // None if the range is done.
+  Phase phases[2];   // The cache, then the tail.
+  uint32_t balance;  // The address of its head's StagedBalance, or 0.
   bool opens_item;
   bool closes_item;
 };

@@ -11,8 +11,8 @@
 namespace kvfold::cuda {
 namespace {
 
-// With more parts than one warp loads at once, the block's warps share them.
-constexpr int kInFlight = 16;
+// From this many parts on, the block's warps share a row.
+constexpr int kManyParts = 16;
 
 // Rows rank, rank + item.later_ranges, ... of an item. A row is one span of one column.
 struct Share {
@@ -29,6 +29,7 @@ struct Share {
   }
 };
 
+template <int kInFlight>
 KVFOLD_DEVICE void CombineRow(const AttendParams& params, const Share& share, int column, int span,
                               bool together, int warp) {
   __shared__ alignas(16) float exchange[kCombineWarps][PartialFloats(1, kSpanDim)];
@@ -42,21 +43,24 @@ KVFOLD_DEVICE void CombineRow(const AttendParams& params, const Share& share, in
   };
   const int parts =
       together ? (share.item.later_ranges - warp) / kCombineWarps + 1 : share.item.later_ranges + 1;
-  SoftmaxState state = parts <= 4 ? Gather<4>(row_of_part, parts, params.dim, span)
-                                  : Gather<kInFlight>(row_of_part, parts, params.dim, span);
+  SoftmaxState state = kInFlight > 4 && parts <= 4
+                           ? Gather<4>(row_of_part, parts, params.dim, span)
+                           : Gather<kInFlight>(row_of_part, parts, params.dim, span);
   if (together) {
     __syncthreads();
     state.Write(exchange[warp], kSpanDim, 0);
     __syncthreads();
     if (warp > 0) return;
-    state = Gather<kCombineWarps>([&](int other) { return exchange[other]; }, kCombineWarps,
-                                  kSpanDim, 0);
+    state =
+        Gather<kInFlight>([&](int other) { return exchange[other]; }, kCombineWarps, kSpanDim, 0);
   }
   WriteOutput(params, state, share.item.columns, column, span);
 }
 
-__global__ __launch_bounds__(kCombineWarps* kLanes,
-                             1) void CombineKernel(const __grid_constant__ AttendParams params) {
+// Blocks that differ only in y take the same rows in turn.
+template <int kInFlight, int kBlocks>
+__global__ __launch_bounds__(kCombineWarps* kLanes, kBlocks) void CombineKernel(
+    const __grid_constant__ AttendParams params) {
   AllowNextKernel();
   const int span_shift = __popc((params.dim - 1) / kSpanDim);
   const int warp = Warp();
@@ -70,6 +74,9 @@ __global__ __launch_bounds__(kCombineWarps* kLanes,
     found.rank = range - found.item.first_range - 1;
     const int later_ranges = found.item.later_ranges;
     const int item_rows = found.item.columns.count << span_shift;
+    // Sequences of one length would otherwise all give their few rows to the same blocks.
+    if (later_ranges >= kManyParts)
+      found.rank = (found.rank + found.item.columns.sequence * item_rows) % later_ranges;
     const int rows = later_ranges > 0 && found.rank < item_rows
                          ? CeilDiv(item_rows - found.rank, later_ranges)
                          : 0;
@@ -77,19 +84,20 @@ __global__ __launch_bounds__(kCombineWarps* kLanes,
     // Rows of few parts go to the warps in turn. Then all warps take the others, one by one.
 #pragma unroll 1
     for (int together = 0; together < 2; ++together) {
-      const int own_rows = (later_ranges >= kInFlight) == (together != 0) ? rows : 0;
+      const int own_rows = (later_ranges >= kManyParts) == (together != 0) ? rows : 0;
       // NOLINTNEXTLINE(bugprone-narrowing-conversions): clang lacks the overload for int.
       const int total = __reduce_add_sync(kAllLanes, own_rows);
+      const int takers = together != 0 ? 1 : kCombineWarps;
 #pragma unroll 1
-      for (int turn = together != 0 ? 0 : warp; turn < total;
-           turn += together != 0 ? 1 : kCombineWarps) {
+      for (int turn = static_cast<int>(blockIdx.y) * takers + (together != 0 ? 0 : warp);
+           turn < total; turn += static_cast<int>(gridDim.y) * takers) {
         int earlier_rows = 0;
         int lane = 0;
         SkipFinished(own_rows, turn, earlier_rows, lane);
         const Share share = found.FromLane(lane);
         const int row = share.rank + (turn - earlier_rows) * share.item.later_ranges;
-        CombineRow(params, share, row >> span_shift, row & ((1 << span_shift) - 1), together != 0,
-                   warp);
+        CombineRow<kInFlight>(params, share, row >> span_shift, row & ((1 << span_shift) - 1),
+                              together != 0, warp);
       }
     }
   }
@@ -97,6 +105,9 @@ __global__ __launch_bounds__(kCombineWarps* kLanes,
 
 }  // namespace
 
-Kernel<AttendParams> GetCombineKernel() { return KernelOf<AttendParams, CombineKernel>(); }
+Kernel<AttendParams> GetCombineKernel(bool wide) {
+  return wide ? KernelOf<AttendParams, CombineKernel<4, kWideCombineBlocks>>()
+              : KernelOf<AttendParams, CombineKernel<16, 1>>();
+}
 
 }  // namespace kvfold::cuda

@@ -14,10 +14,25 @@ inline constexpr float kLogitLimit = 0x1p100F;
 // The reference of a softmax that has seen nothing yet.
 inline constexpr float kNoLogit = -0x1p120F;
 
+KVFOLD_DEVICE float CapOf(const AttendCall& call) {
+  return fminf(call.softcap * kLog2E, kLogitLimit);
+}
+
+// `shift` is the Query's.
 // oracle[attend-softcap]: triton_attention_helpers.py:27-36
-KVFOLD_DEVICE float Softcap(const AttendCall& call, float logit) {
-  const float cap = fminf(call.softcap * kLog2E, kLogitLimit);
-  return cap * Tanh(__fdividef(logit, cap));
+KVFOLD_DEVICE float Softcap(const AttendCall& call, float logit, float shift) {
+  return CapOf(call) * Tanh(__fdividef(logit + shift, CapOf(call)));
+}
+
+// Without a softcap the shift moves all of a row's logits alike, so it waits for their softmax. A
+// shift of NaN stands for a bad balance.
+KVFOLD_DEVICE void ShiftSoftmax(const AttendCall& call, float shift, float& reference,
+                                float& weights) {
+  if (isnan(shift)) {
+    weights = NAN;
+  } else if (call.softcap == 0) {
+    reference += shift;
+  }
 }
 
 // oracle[attend-alibi]: triton_attention_helpers.py:388-397

@@ -9,7 +9,6 @@
 #include "src/core/calls.h"
 #include "src/cuda/softmax/columns.cuh"
 #include "src/cuda/softmax/logits.cuh"
-#include "src/cuda/softmax/sequence.cuh"
 #include "src/cuda/softmax/state.cuh"
 
 namespace kvfold::cuda {
@@ -56,55 +55,11 @@ KVFOLD_DEVICE void WriteRow(const AttendCall& call, const ColumnOwner& owner, Wr
   }
 }
 
-// Adds a query's share of the exact tail, eight keys at a time, with four lanes to a key. A few
-// queries have few such keys, so it needs no tensor cores.
-KVFOLD_DEVICE void AddTail(const AttendCall& call, const Columns& columns, const ColumnOwner& owner,
-                           int span, SoftmaxState& state) {
-  constexpr int kAtOnce = kLanes / 4;
-  const Sequence sequence = ReadSequence(call, columns.sequence);
-  const KeyRange keys = sequence.Keys(call, owner.query, owner.query, /*in_tail=*/true);
-  const std::byte* query = call.queries.Row(owner.token, owner.query_head);
-  const DType dtype = call.tail_keys.dtype;
-#pragma unroll 1
-  for (int first = keys.begin; first < keys.end; first += kAtOnce) {
-    const int key = min(first + LaneRow(), keys.end - 1);
-    const std::byte* row = call.tail_keys.Row(sequence.TailRow(key), columns.kv_head);
-    float dot = 0;
-#pragma unroll 4
-    for (int dim = LaneInRow(); dim < call.cache.head_dim; dim += 4) {
-      dot += Saturate(ReadFloat(query, call.queries.dtype, dim) * ReadFloat(row, dtype, dim),
-                      kLogitLimit);
-    }
-    float logit = Saturate(Sum(dot, 1, 4) * call.scale * kLog2E, kLogitLimit);
-    if (call.softcap > 0) logit = Softcap(call, logit);
-    const auto distance = static_cast<float>(key - sequence.Position(owner.query));
-    logit = Saturate(Alibi(logit, AlibiSlope(call, owner.query_head), distance), kLogitLimit);
-    // The margin leaves room to add up values as large as f32 holds.
-    state.RaiseTo(fmaxf(state.reference, Max(logit, 4, kLanes) + kValueHeadroom));
-    const float own_weight = Exp2(logit - state.reference);
-#pragma unroll 1
-    for (int other = 0; other < min(keys.end - first, kAtOnce); ++other) {
-      const float weight = __shfl_sync(kAllLanes, own_weight, 4 * other);
-      const std::byte* value =
-          call.tail_values.Row(sequence.TailRow(first + other), columns.kv_head);
-      state.weights += weight;
-#pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        const float element =
-            ReadFloat(value, dtype, min(DimInSpan(span, i), call.cache.head_dim - 1));
-        state.values[i] = Saturate(fmaf(weight, element, state.values[i]), kF32Max);
-      }
-    }
-  }
-}
-
 // Writes one span of a column, which the warp holds.
-KVFOLD_DEVICE void WriteOutput(const AttendParams& params, SoftmaxState state,
+KVFOLD_DEVICE void WriteOutput(const AttendParams& params, const SoftmaxState& state,
                                const Columns& columns, int column, int span) {
   const AttendCall& call = params.call;
   const ColumnOwner owner = OwnerOf(params, columns, column);
-  if (call.tail_keys.data != nullptr && !params.includes_tail) [[unlikely]]
-    AddTail(call, columns, owner, span, state);
   const int first = DimInSpan(span, 0);
   const float factor = Normalize(call, owner, state.reference, state.weights, first == 0);
   WriteRow(call, owner, [&](auto write_pair) {

@@ -41,6 +41,11 @@ inline constexpr int kPartialPadding = 4;
 
 constexpr int PartialFloats(int columns, int dim) { return columns * (dim + kPartialPadding); }
 
+// Of a StagedBalance, if the cache has a balance.
+constexpr int BalanceBytes(const Cache& cache, int dim) {
+  return cache.balance.IsPresent() ? 2 * dim * 4 : 0;
+}
+
 struct AttendParams {
   AttendCall call;
   TileLayout tiles;
@@ -51,7 +56,6 @@ struct AttendParams {
   int group_size;
   Divider by_group_size;
   int max_decode_queries;  // Sequences with more are the prefill kernel's.
-  bool includes_tail;      // Whether partial results cover the exact tail.
 
   // Decode cuts each KV head's items apart, as a stream of its own. Prefill has one stream.
   int streams;
@@ -81,8 +85,11 @@ struct AttendParams {
 };
 
 inline constexpr int kCombineWarps = 16;
+// Wide items have many rows of few parts, so their kernel trades loads in flight for this many
+// blocks on a multiprocessor.
+inline constexpr int kWideCombineBlocks = 2;
 
-Kernel<AttendParams> GetCombineKernel();
+Kernel<AttendParams> GetCombineKernel(bool wide);
 
 }  // namespace kvfold::cuda
 

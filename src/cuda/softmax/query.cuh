@@ -6,6 +6,7 @@
 
 #include "src/core/calls.h"
 #include "src/cuda/codecs/rotation.cuh"
+#include "src/cuda/device/balance.cuh"
 #include "src/cuda/device/row_part.cuh"
 #include "src/cuda/softmax/columns.cuh"
 #include "src/cuda/softmax/logits.cuh"
@@ -20,6 +21,8 @@ struct Query {
 
   float x[kPartDim] = {};
   float factor = 0;  // Never negative. It turns a dot product with x into a logit in base 2.
+  // What such a logit lacks because keys come without their offset.
+  float shift = 0;
 
   static KVFOLD_DEVICE int Column() { return Lane() / kQueryLanes; }
   static KVFOLD_DEVICE int FirstDim() { return Lane() % kQueryLanes * kPartDim; }
@@ -33,10 +36,13 @@ struct Query {
             BitCast<uint64_t>(row) % 16 == 0};
   }
 
-  // `basis` is the layout of the keys, or null for keys as they were given.
-  KVFOLD_DEVICE void Prepare(const AttendCall& call, const RowPart<4>& loaded, const Layout* basis,
-                             float key_scale, Operand operand) {
+  // For the keys in the cache, or else for those of the tail, which lose only their offset.
+  KVFOLD_DEVICE void Prepare(const AttendCall& call, const RowPart<4>& loaded,
+                             StagedBalance<kDim> balance, bool in_tail, float key_scale,
+                             Operand operand) {
+    const Layout& basis = call.cache.key.layout;
     loaded.Convert(call.queries.dtype, x);
+    if (call.cache.balance.IsPresent()) ApplyBalance(call, balance.From(FirstDim()), in_tail);
     float peak = 0;
 #pragma unroll
     for (int i = 0; i < kPartDim; ++i) peak = fmaxf(peak, fabsf(x[i]));
@@ -49,9 +55,9 @@ struct Query {
 #pragma unroll
     for (int i = 0; i < kPartDim; ++i) x[i] = x[i] * Inverse(magnitude) * target;
     factor = __fdividef(kLog2E, target) * call.scale * key_scale;
-    if (basis != nullptr && IsRotated(basis->family)) {
-      Rotate(x, basis->family, basis->block_dim / kPartDim, Direction::kIntoCodec);
-      factor *= InverseSqrt(static_cast<float>(basis->block_dim));
+    if (!in_tail && IsRotated(basis.family)) {
+      Rotate(x, basis.family, basis.block_dim / kPartDim, Direction::kIntoCodec);
+      factor *= InverseSqrt(static_cast<float>(basis.block_dim));
     }
     factor = Saturate(factor * magnitude, 0x1p124F);
   }
@@ -62,6 +68,27 @@ struct Query {
     const float* from = x + 8 * index;
     return {pack(from[0], from[1]), pack(from[2], from[3]), pack(from[4], from[5]),
             pack(from[6], from[7])};
+  }
+
+ private:
+  KVFOLD_DEVICE void ApplyBalance(const AttendCall& call, StagedBalance<kDim> balance,
+                                  bool in_tail) {
+    float dot = 0;
+#pragma unroll
+    for (int i = 0; i < kPartDim; i += 4) {
+      const float4 offsets = balance.Offsets(i);
+      dot += x[i] * offsets.x + x[i + 1] * offsets.y + x[i + 2] * offsets.z + x[i + 3] * offsets.w;
+    }
+    // Unlike Saturate, this also makes a number of an overflow in both directions.
+    shift = fminf(fmaxf(Sum(dot, 1, kQueryLanes) * call.scale * kLog2E, -kLogitLimit), kLogitLimit);
+    if (in_tail) return;
+#pragma unroll
+    for (int i = 0; i < kPartDim; i += 4) {
+      const float4 four = balance.InverseGains(i);
+      const float inverses[4] = {four.x, four.y, four.z, four.w};
+#pragma unroll
+      for (int j = 0; j < 4; ++j) x[i + j] = Saturate(x[i + j] * inverses[j], kF32Max);
+    }
   }
 };
 

@@ -21,13 +21,24 @@ struct SoftmaxState {
   float weights = 0;
   float values[4] = {};
 
-  // Writes a row of a partial result, whose vectors have `dim` elements.
+  // These take a row of a partial result, whose vectors have `dim` elements.
+  static KVFOLD_DEVICE SoftmaxState Read(const float* row, int dim, int span) {
+    const float2 softmax = *reinterpret_cast<const float2*>(row + dim);
+    const float4 four = *reinterpret_cast<const float4*>(row + min(DimInSpan(span, 0), dim - 4));
+    return {softmax.x, softmax.y, {four.x, four.y, four.z, four.w}};
+  }
+
   KVFOLD_DEVICE void Write(float* row, int dim, int span) const {
     const int first = DimInSpan(span, 0);
     if (first == 0) *reinterpret_cast<float2*>(row + dim) = {reference, weights};
     if (first < dim) {
       *reinterpret_cast<float4*>(row + first) = {values[0], values[1], values[2], values[3]};
     }
+  }
+
+  KVFOLD_DEVICE void ScaleValues(float factor) {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) values[i] = Saturate(values[i] * factor, kF32Max);
   }
 
   // Scales what there is, so that weights up to 2^joint can be added.

@@ -4,6 +4,7 @@
 #include "kvfold/limits.h"
 #include "src/cuda/codecs/rotation.cuh"
 #include "src/cuda/device/async.cuh"
+#include "src/cuda/device/balance.cuh"
 #include "src/cuda/store/params.h"
 #include "src/cuda/store/slot.cuh"
 #include "src/format/elements.h"
@@ -63,6 +64,20 @@ KVFOLD_DEVICE void Decode(const Layout& layout, const uint8_t* vector, float sca
   }
 }
 
+// Values only check the balance. Gives whether it is valid.
+KVFOLD_DEVICE bool UndoBalance(const Cache& cache, int head, bool is_key, float (&x)[kSpans][4]) {
+  bool valid = true;
+#pragma unroll
+  for (int span = 0; span < kSpans; ++span) {
+    valid &= MapWithBalance(
+        cache.BalanceOf(head), DimInSpan(span, 0), cache.head_dim, /*usual=*/false, x[span],
+        [&](float element, float offset, float gain) {
+          return is_key && isfinite(element) ? Saturate(element / gain + offset, kF32Max) : element;
+        });
+  }
+  return !Any(!valid);
+}
+
 __global__ __launch_bounds__(kLoadWarps* kLanes) void LoadKernel(
     const __grid_constant__ LoadParams params) {
   const LoadCall& call = params.call;
@@ -73,8 +88,7 @@ __global__ __launch_bounds__(kLoadWarps* kLanes) void LoadKernel(
   AwaitPreviousKernel();
   if (token >= call.slots.count) return;
   const int64_t slot = call.slots[token];
-  const uint32_t faults = SlotFaults(cache, slot, head);
-  if (Lane() == 0) ReportFaults(params.health, faults);
+  uint32_t faults = SlotFaults(cache, slot, head);
 
   const Side& side = blockIdx.y == 0 ? cache.key : cache.value;
   float x[kSpans][4] = {};
@@ -82,6 +96,10 @@ __global__ __launch_bounds__(kLoadWarps* kLanes) void LoadKernel(
     Decode(side.layout, side.Vector(slot / cache.page_size, head, slot % cache.page_size),
            side.Scale(head), x);
   }
+  if (slot >= 0 && cache.balance.IsPresent() && !UndoBalance(cache, head, blockIdx.y == 0, x)) {
+    faults |= Health::kBadScale;
+  }
+  if (Lane() == 0) ReportFaults(params.health, faults);
   std::byte* row = (blockIdx.y == 0 ? call.keys : call.values).Row(token, head);
 #pragma unroll
   for (int i = 0; i < 4 * kSpans; ++i) {

@@ -26,7 +26,12 @@ StoreParams PlanStore(const StoreCall& call, Health* health) {
   return {.call = call,
           .health = health,
           .group_shift = std::countr_zero(std::bit_ceil(dim) / kStoreLaneDim),
-          .aligned = call.keys.IsAlignedTo(16) && call.values.IsAlignedTo(16),
+          .bundle_shift = cache.balance.IsPresent() ? 2 : 0,
+          .aligned = call.keys.IsAlignedTo(16) && call.values.IsAlignedTo(16) &&
+                     (reinterpret_cast<uintptr_t>(cache.balance.offsets) |
+                      reinterpret_cast<uintptr_t>(cache.balance.gains)) %
+                             16 ==
+                         0,
           .by_kv_heads = Divider(cache.kv_heads),
           .by_page_size = Divider(cache.page_size),
           .key_cells = MakeCellGrid(cache.key.layout),

@@ -7,6 +7,7 @@
 
 #include "kvfold/health.h"
 #include "kvfold/tensor.h"
+#include "src/core/arithmetic.h"
 #include "src/core/calls.h"
 #include "src/cuda/device/divider.h"
 #include "src/cuda/runtime/kernel.h"
@@ -40,11 +41,15 @@ struct StoreParams {
   StoreCall call;
   Health* health;
   int group_shift;  // A group has 2^group_shift lanes.
-  bool aligned;     // Whether every input row lies at a multiple of 16.
+  // 2^bundle_shift neighbouring groups take one head of as many tokens, and so share its balance.
+  int bundle_shift;
+  bool aligned;  // Whether every input row, and the balance, lies at a multiple of 16.
   Divider by_kv_heads;
   Divider by_page_size;
   CellGrid key_cells;
   CellGrid value_cells;
+
+  int Groups() const { return RoundUp(call.slots.count, 1 << bundle_shift) * call.cache.kv_heads; }
 };
 
 StoreParams PlanStore(const StoreCall& call, Health* health);

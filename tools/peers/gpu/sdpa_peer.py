@@ -24,9 +24,9 @@ def _sdpa(
     mask: torch.Tensor | None = None,
 ) -> torch.Tensor:
     """Tensors are [batch, tokens, heads, head_dim], with any strides."""
-    head_major = (x.transpose(1, 2) for x in (queries, keys, values))
+    q, k, v = (x.transpose(1, 2) for x in (queries, keys, values))
     with sdpa_kernel(backend):
-        return scaled_dot_product_attention(*head_major, mask, enable_gqa=True).transpose(1, 2)
+        return scaled_dot_product_attention(q, k, v, mask, enable_gqa=True).transpose(1, 2)
 
 
 def causal_flash(queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor) -> torch.Tensor:

@@ -93,14 +93,16 @@ class VllmPeer(TurboQuantLayer):
         error_of = partial(reference.worst_error, reference.attend(queries, keys, values))
         cached = case.tokens - case.queries
         # Upstream takes the chunk uncompressed. Giving it the stored values keeps one reference.
-        chunk = [side[0, cached:].to(queries.dtype) for side in (keys, values)]
+        new_keys, new_values = (side[0, cached:].to(queries.dtype) for side in (keys, values))
 
         def dequantize_and_attend(copy: int) -> torch.Tensor:
             cache = caches[copy].transpose(1, 2)
             tables = (self._layer._tq_Pi, self._layer._tq_centroids)
-            return self._impl._continuation_prefill(
-                self._layer, queries[0], *chunk, cache, table, cached, case.tokens, *tables
+            chunk = (queries[0], new_keys, new_values)
+            out: torch.Tensor = self._impl._continuation_prefill(
+                self._layer, *chunk, cache, table, cached, case.tokens, *tables
             )
+            return out
 
         # To the decode kernel, each query of a chunk is a sequence that ends at that query.
         lengths = torch.arange(cached + 1, case.tokens + 1, dtype=torch.int32, device=DEVICE)
