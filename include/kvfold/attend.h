@@ -19,8 +19,8 @@ namespace kvfold {
 struct ExactTail {
   ConstTensor keys;    // [tail_tokens, kv_heads, head_dim], f16, bf16 or f32.
   ConstTensor values;  // The same shape and dtype.
-  // int32 [batch + 1] offsets into them. By default the tail is the sequence's new tokens: one for
-  // each query, in the same rows.
+  // int32 [batch + 1] offsets into them, or dense [batch, 2] begins and ends, which may leave gaps.
+  // By default the tail is the sequence's new tokens: one for each query, in the same rows.
   std::optional<ConstTensor> starts = {};
 };
 
@@ -59,10 +59,6 @@ struct AttendPlan {
 // Depends on shapes, strides and options alone: no tensor is read, and no workspace is needed.
 absl::StatusOr<AttendPlan> PlanAttend(const CacheView& cache, const AttendArgs& args,
                                       const Context& context = {});
-
-// PlanAttend's workspace_bytes alone, cheap enough to ask before every call.
-absl::StatusOr<int64_t> AttendWorkspaceBytes(const CacheView& cache, const AttendArgs& args,
-                                             const Context& context = {});
 
 // The same arguments give the same bits on every run.
 absl::Status Attend(const CacheView& cache, const AttendArgs& args, const Context& context);

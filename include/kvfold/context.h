@@ -2,6 +2,8 @@
 #ifndef KVFOLD_CONTEXT_H_
 #define KVFOLD_CONTEXT_H_
 
+#include <cstdint>
+#include <functional>
 #include <optional>
 
 #include "absl/status/status.h"
@@ -27,6 +29,9 @@ struct Context {
   // Avoid architecture-specific kernels: no bulk copies, dependent launch or wgmma on a GPU, and
   // the baseline instruction set on a CPU.
   bool portable = PortableByDefault();
+  // Without a workspace, Attend asks this for one of at least so many bytes. It suits an allocator
+  // that orders reuse by stream, and saves the call to PlanAttend.
+  std::function<Tensor(int64_t bytes)> allocate_workspace = {};
 };
 
 // Waits for context.stream and copies context.health to the host.

@@ -184,12 +184,14 @@ typedef struct kvfold_attend_args {
   // Each sequence's last tokens, uncompressed, which are read in place of the cache.
   kvfold_tensor tail_keys;  // [tail_tokens, kv_heads, head_dim], f16, bf16 or f32.
   kvfold_tensor tail_values;
-  kvfold_tensor tail_starts;  // int32 [batch + 1] offsets into them; by default, the queries' rows.
-  kvfold_tensor sinks;        // f32 [query_heads]: one more logit, whose value is zero.
-  kvfold_tensor alibi;        // f32 [query_heads]: slope * distance is subtracted from each logit.
-  float scale;                // By default 1 / sqrt(head_dim).
-  float softcap;              // Scaled logits x become softcap * tanh(x / softcap).
-  int32_t window;             // How many keys a query sees, its own included.
+  // int32 [batch + 1] offsets into them, or [batch, 2] begins and ends; by default, the queries'
+  // rows.
+  kvfold_tensor tail_starts;
+  kvfold_tensor sinks;  // f32 [query_heads]: one more logit, whose value is zero.
+  kvfold_tensor alibi;  // f32 [query_heads]: slope * distance is subtracted from each logit.
+  float scale;          // By default 1 / sqrt(head_dim).
+  float softcap;        // Scaled logits x become softcap * tanh(x / softcap).
+  int32_t window;       // How many keys a query sees, its own included.
   int32_t non_causal;
 } kvfold_attend_args;
 

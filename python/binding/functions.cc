@@ -64,30 +64,18 @@ Cache TakeCache(Arguments& arguments) {
   return {view, ContextOn(view.device(), arguments.OptionalArray("health"))};
 }
 
-// Scratch for one call. torch's allocator orders its reuse by stream, and gives a graph that is
-// being captured memory of its own.
-class Workspace {
- public:
-  Workspace(Device device, int64_t bytes) {
-    void* data = nullptr;
-    if (device.is_cuda()) {
-      allocation_ = ffi::Tensor::FromEnvAlloc(TVMFFIEnvTensorAlloc, {bytes}, {kDLUInt, 8, 1},
-                                              {kDLCUDA, device.index()});
-      data = allocation_.data_ptr();
-    } else {
-      thread_local std::vector<std::byte> memory;
-      if (std::ssize(memory) < bytes) memory = std::vector<std::byte>(bytes);
-      data = memory.data();
-    }
-    tensor_ = Tensor::Dense(data, DType::kU8, device, {bytes});
+// Scratch for one call, which `owner` keeps alive on a GPU. torch's allocator orders its reuse by
+// stream, and gives a graph that is being captured memory of its own.
+Tensor AllocateWorkspace(Device device, int64_t bytes, ffi::Tensor& owner) {
+  if (device.is_cuda()) {
+    owner = ffi::Tensor::FromEnvAlloc(TVMFFIEnvTensorAlloc, ffi::ShapeView(&bytes, 1),
+                                      {kDLUInt, 8, 1}, {kDLCUDA, device.index()});
+    return Tensor::Dense(owner.data_ptr(), DType::kU8, device, {bytes});
   }
-
-  const Tensor& tensor() const { return tensor_; }
-
- private:
-  ffi::Tensor allocation_;
-  Tensor tensor_;
-};
+  thread_local std::vector<std::byte> memory;
+  if (std::ssize(memory) < bytes) memory = std::vector<std::byte>(bytes);
+  return Tensor::Dense(memory.data(), DType::kU8, device, {bytes});
+}
 
 ffi::Any CallAttend(Arguments arguments) {
   auto [cache, context] = TakeCache(arguments);
@@ -104,10 +92,11 @@ ffi::Any CallAttend(Arguments arguments) {
                      .sinks = arguments.OptionalArray("sinks"),
                      .alibi = arguments.OptionalArray("alibi")};
   args.tail = TakeTail(arguments);
-  const Workspace workspace(
-      cache.device(), ValueOrRaise(AttendWorkspaceBytes(cache, args, context), {{"queries", "q"}}));
-  context.workspace = workspace.tensor();
-  Raise(Attend(cache, args, context));
+  ffi::Tensor workspace;
+  context.allocate_workspace = [device = cache.device(), &workspace](int64_t bytes) {
+    return AllocateWorkspace(device, bytes, workspace);
+  };
+  Raise(Attend(cache, args, context), {{"queries", "q"}});
   return nullptr;
 }
 

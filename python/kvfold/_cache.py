@@ -19,7 +19,7 @@ class ExactTail(NamedTuple):
     """[tail_tokens, kv_heads, head_dim]."""
     values: Array
     starts: Array | None = None
-    """int32 [batch + 1] offsets into them. By default there is one row for each row of `q`."""
+    """int32 [batch + 1] offsets into them, or [batch, 2] begins and ends. By default, q's."""
 
 
 class PagedCache:
@@ -204,9 +204,11 @@ class PagedCache:
         if out is None:
             out = kind.empty_like(q)
         lse = kind.empty_floats(q, q.shape[:2]) if return_lse else None
-        batch = (q, page_table, seq_lens, out, lse, query_starts)
-        options = (scale, causal, window, softcap, sinks, alibi)
-        kind.call("attend", (*self._arguments, *batch, *options, *(tail or _NO_TAIL)))
+        arguments = (
+            q, page_table, seq_lens, out, lse, query_starts,
+            scale, causal, window, softcap, sinks, alibi,
+        )  # fmt: skip
+        kind.call("attend", self._arguments + arguments + (_NO_TAIL if tail is None else tail))
         out = kind.without_gradient(out, q)
         return (out, lse) if return_lse else out
 

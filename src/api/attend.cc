@@ -67,6 +67,8 @@ absl::Status CheckBatch(Device device, const AttendArgs& args) {
                      {"batch + 1", batch + 1});
 }
 
+bool HasEnds(const ExactTail& tail) { return tail.starts.has_value() && tail.starts->rank == 2; }
+
 absl::Status CheckTail(const CacheView& cache, const AttendArgs& args, const ExactTail& tail) {
   const Device device = cache.device();
   const Axis tokens = tail.starts.has_value()
@@ -78,8 +80,14 @@ absl::Status CheckTail(const CacheView& cache, const AttendArgs& args, const Exa
       CheckTensor("tail.keys", tail.keys, device, kFloatTypes, {tokens, heads, dim}));
   KVFOLD_RETURN_IF_ERROR(CheckTensor("tail.values", tail.values, device, {tail.keys.dtype},
                                      {{"tail_tokens", tail.keys.shape[0]}, heads, dim}));
-  return CheckVector("tail.starts", tail.starts, device, DType::kI32,
-                     {"batch + 1", args.seq_lens.shape[0] + 1});
+  const int64_t batch = args.seq_lens.shape[0];
+  if (!HasEnds(tail)) {
+    return CheckVector("tail.starts", tail.starts, device, DType::kI32, {"batch + 1", batch + 1});
+  }
+  KVFOLD_RETURN_IF_ERROR(CheckTensor("tail.starts", *tail.starts, device, {DType::kI32},
+                                     {{"batch", batch}, {"begin and end", 2}}));
+  if (batch <= 1 || tail.starts->strides[0] == 2) return absl::OkStatus();
+  return BadArgument("tail.starts", "has gaps between its rows, but must be dense");
 }
 
 absl::Status CheckOptions(const AttendArgs& args) {
@@ -130,6 +138,7 @@ absl::StatusOr<AttendCall> MakeCall(const CacheView& cache, const AttendArgs& ar
     call.tail_values = Lower(tail.values);
     call.tail_starts =
         DataOrNull<int32_t>(tail.starts.has_value() ? tail.starts : args.query_starts);
+    call.tail_starts_step = HasEnds(tail) ? 2 : 1;
     call.tail_tokens = static_cast<int>(tail.keys.shape[0]);
   }
   return call;
@@ -143,9 +152,12 @@ absl::StatusOr<int64_t> WorkspaceBytes(Device device, const AttendCall& call,
   return cpu::WorkspaceBytes(call, execution);
 }
 
-absl::StatusOr<std::byte*> CheckedWorkspace(const std::optional<Tensor>& workspace, Device device,
-                                            int64_t needed) {
+absl::StatusOr<std::byte*> CheckedWorkspace(const Context& context, Device device, int64_t needed) {
   if (needed == 0) return nullptr;
+  std::optional<Tensor> workspace = context.workspace;
+  if (!workspace.has_value() && context.allocate_workspace) {
+    workspace = context.allocate_workspace(needed);
+  }
   if (!workspace.has_value()) {
     return BadArgument("workspace", "is missing, and this call needs ", needed, " bytes");
   }
@@ -180,14 +192,6 @@ absl::StatusOr<AttendPlan> PlanAttend(const CacheView& cache, const AttendArgs& 
   return plan;
 }
 
-absl::StatusOr<int64_t> AttendWorkspaceBytes(const CacheView& cache, const AttendArgs& args,
-                                             const Context& context) {
-  KVFOLD_ASSIGN_OR_RETURN(const AttendCall call, MakeCall(cache, args));
-  KVFOLD_ASSIGN_OR_RETURN(const Execution execution, Lower(context, cache.device()));
-  if (IsEmpty(call)) return 0;
-  return WorkspaceBytes(cache.device(), call, execution);
-}
-
 absl::Status Attend(const CacheView& cache, const AttendArgs& args, const Context& context) {
   const Device device = cache.device();
   KVFOLD_ASSIGN_OR_RETURN(const AttendCall call, MakeCall(cache, args));
@@ -195,7 +199,7 @@ absl::Status Attend(const CacheView& cache, const AttendArgs& args, const Contex
   if (IsEmpty(call)) return absl::OkStatus();
 
   KVFOLD_ASSIGN_OR_RETURN(const int64_t needed, WorkspaceBytes(device, call, execution));
-  KVFOLD_ASSIGN_OR_RETURN(execution.workspace, CheckedWorkspace(context.workspace, device, needed));
+  KVFOLD_ASSIGN_OR_RETURN(execution.workspace, CheckedWorkspace(context, device, needed));
   if (device.is_cuda()) return cuda::Attend(call, execution);
   KVFOLD_RETURN_IF_ERROR(CheckContents(call));
   cpu::Attend(call, execution);

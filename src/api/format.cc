@@ -49,8 +49,8 @@ absl::StatusOr<Format> ParsePair(std::string_view key_name, std::string_view val
 }  // namespace
 
 absl::StatusOr<Codec> Codec::Parse(std::string_view name) {
-  for (const Codec codec : All()) {
-    if (codec.name() == name) return codec;
+  for (int index = 0; index < std::ssize(kCodecTable); ++index) {
+    if (kCodecTable[index].name == name) return Codec(index);
   }
   return absl::InvalidArgumentError(
       absl::StrCat("codec: unknown name ", Quoted(name), ". ", ValidCodecs()));

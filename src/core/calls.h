@@ -144,6 +144,7 @@ struct AttendCall {
   ConstRows tail_keys;  // May be absent.
   ConstRows tail_values;
   const int32_t* tail_starts;  // For RowsOf.
+  int tail_starts_step;        // 2 if each sequence has a begin and an end of its own, or else 1.
   int tail_tokens;
 
   float scale;
@@ -156,7 +157,8 @@ struct AttendCall {
   constexpr int GroupSize() const { return query_heads / cache.kv_heads; }
   constexpr RowRange QueriesOf(int sequence) const { return RowsOf(query_starts, sequence); }
   constexpr RowRange TailOf(int sequence) const {
-    return tail_keys.data == nullptr ? RowRange{0, 0} : RowsOf(tail_starts, sequence);
+    return tail_keys.data == nullptr ? RowRange{0, 0}
+                                     : RowsOf(tail_starts, sequence * tail_starts_step);
   }
 
   // Whether a sequence of this length, whose tail has that many tokens, can be attended to. The

@@ -245,6 +245,20 @@ TEST(Arguments, OfAttend) {
   call.ExpectChecksContextAndThenWorks(context);
 }
 
+TEST(Arguments, AttendAsksForThePlansWorkspace) {
+  AttendProblem problem({.sequences = {{70, 3}}});
+  RequireOk(problem.context().Plan(problem.cache().view(), problem.args()));
+  Context context = problem.context().get();
+  const Tensor planned = *std::exchange(context.workspace, std::nullopt);
+  std::vector<int64_t> requests;
+  context.allocate_workspace = [&](int64_t bytes) {
+    requests.push_back(bytes);
+    return planned;
+  };
+  ExpectOk(Attend(problem.cache().view(), problem.args(), context));
+  EXPECT_EQ(requests, std::vector{planned.shape[0]});
+}
+
 TEST(Arguments, OfMerge) {
   std::vector<Array> arrays;
   for (int i = 0; i < 3; ++i) {

@@ -120,6 +120,20 @@ def test_a_tail_of_every_token_is_exact_attention(kind):
 
 
 @every_kind
+def test_a_tail_may_leave_gaps(kind):
+    problem = Problem(kind=kind, queries=(20, 1))
+    bounds = integers([[60, 100], [130, 137]], kind)
+    k, v = problem.cache.load(problem.slots)
+    for start, end in bounds.tolist():
+        k[start:end], v[start:end] = problem.k[start:end], problem.v[start:end]
+    problem.k[100:130] = problem.v[100:130] = np.nan
+    out = problem.attend(tail=kvfold.ExactTail(problem.k, problem.v, bounds))
+    assert_rows_close(out, problem.expected((k, v))[0])
+    with pytest.raises(ValueError, match=r"^tail.starts: has gaps"):
+        problem.attend(tail=kvfold.ExactTail(k, v, integers([[0, 1, 2]] * 2, kind)[:, :2]))
+
+
+@every_kind
 def test_merged_halves_are_the_whole(kind):
     problem = Problem(kind=kind)
     cut = integers([2 * PAGE_SIZE] * 2, kind)

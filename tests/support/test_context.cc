@@ -17,9 +17,6 @@ absl::Status TestContext::Plan(const CacheView& cache, const AttendArgs& args) {
   if (plan.workspace_bytes > kMaxWorkspaceBytes) {
     return Mismatch(absl::StrCat("the plan wants a workspace of ", plan.workspace_bytes, " bytes"));
   }
-  if (AttendWorkspaceBytes(cache, args, context_).value_or(-1) != plan.workspace_bytes) {
-    return Mismatch("AttendWorkspaceBytes differs from the plan");
-  }
   // The offset leaves the least alignment that a workspace may have.
   workspace_ = Array(DType::kU8, {plan.workspace_bytes}, {.offset = 16});
   context_.workspace = workspace_->tensor();
