@@ -5,6 +5,8 @@ The model has the shape of Llama 3 8B, and random bf16 weights.
 
 import argparse
 import time
+from itertools import pairwise
+from statistics import mean, median
 from typing import Any
 
 import torch
@@ -13,7 +15,9 @@ from transformers import AutoModelForCausalLM, DynamicCache, LlamaConfig
 
 from kvfold.transformers import KvfoldCache
 
-_WARM_UP_TOKENS = 8
+_CACHES: dict[str, Any] = {"sdpa": DynamicCache, "kvfold": KvfoldCache}
+_WARM_UP_TOKENS = 4
+_TURN_TOKENS = 16
 
 
 class _Clock:
@@ -29,9 +33,7 @@ class _Clock:
         pass
 
 
-def _generate(
-    model: Any, cache: Any, ids: torch.Tensor, tokens: int
-) -> list[float]:
+def _generate(model: Any, cache: Any, ids: torch.Tensor, tokens: int) -> list[float]:
     clock = _Clock()
     model.generate(
         ids,
@@ -44,30 +46,45 @@ def _generate(
 
 
 @torch.inference_mode()
-def _measure(model: Any, cache: Any, options: argparse.Namespace, batch: int) -> str:
-    torch.manual_seed(0)
+def _compare(model: Any, options: argparse.Namespace, batch: int) -> None:
     ids = torch.randint(model.config.vocab_size, (1, options.context), device="cuda")
-    torch.cuda.empty_cache()
-    torch.cuda.reset_peak_memory_stats()
-    start, first_token = _generate(model, cache, ids, 1)
-    prompt_peak = torch.cuda.max_memory_allocated()
-    # Every row gets the same prompt, which is then read only once.
-    cache.batch_repeat_interleave(batch)
-    ids = torch.cat((ids, ids[:, -1:]), dim=1).repeat(batch, 1)
-    torch.cuda.reset_peak_memory_stats()
-    times = _generate(model, cache, ids, _WARM_UP_TOKENS + options.tokens)[_WARM_UP_TOKENS:]
-    return (
-        f"one prompt {first_token - start:5.2f} s, peak {prompt_peak / 2**30:5.1f} GiB; "
-        f"decode {batch * options.tokens / (times[-1] - times[0]):6.1f} tokens/s, "
-        f"peak {torch.cuda.max_memory_allocated() / 2**30:5.1f} GiB"
-    )
+    caches, prompts, steps = {}, {}, {name: list[float]() for name in _CACHES}
+    for name, make_cache in _CACHES.items():
+        model.set_attn_implementation(name)
+        _generate(model, make_cache(config=model.config), ids[:, :512], 2)
+        # The other cache is alive too, and must not count.
+        others = torch.cuda.memory_allocated() - model.get_memory_footprint()
+        torch.cuda.reset_peak_memory_stats()
+        caches[name] = cache = make_cache(config=model.config)
+        start, first_token = _generate(model, cache, ids, 1)
+        cache.batch_repeat_interleave(batch)  # Every row has the same prompt, read only once.
+        _continue(model, cache, batch, _WARM_UP_TOKENS)
+        prompts[name] = first_token - start, (torch.cuda.max_memory_allocated() - others) / 2**30
+    # In turns, because the host's speed drifts by more than the caches differ.
+    for _ in range(options.tokens // _TURN_TOKENS):
+        for name, cache in caches.items():
+            model.set_attn_implementation(name)
+            steps[name] += _continue(model, cache, batch, _TURN_TOKENS)
+    for name, (seconds, peak) in prompts.items():
+        print(
+            f"batch {batch:2} {name:6} {batch / mean(steps[name]):6.1f} tokens/s, "
+            f"median step {1e3 * median(steps[name]):5.2f} ms, "
+            f"peak {peak:5.1f} GiB, one prompt {seconds:5.2f} s"
+        )
+
+
+def _continue(model: Any, cache: Any, batch: int, tokens: int) -> list[float]:
+    """The seconds of each step. The first is left out, since it includes generate's set-up."""
+    ids = torch.ones(batch, cache.get_seq_length() + 1, dtype=torch.long, device="cuda")
+    times = _generate(model, cache, ids, tokens + 1)[1:]
+    return [end - start for start, end in pairwise(times)]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--context", type=int, default=32768)
     parser.add_argument("--batches", type=int, nargs="+", default=[1, 8])
-    parser.add_argument("--tokens", type=int, default=128, help="128 covers packing one block")
+    parser.add_argument("--tokens", type=int, default=256, help="a block is packed once in 128")
     options = parser.parse_args()
     config = LlamaConfig(
         vocab_size=128256,
@@ -82,11 +99,7 @@ def main() -> None:
     # cuDNN, which torch prefers on Hopper, makes a new plan for every length.
     with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
         for batch in options.batches:
-            for attention, make_cache in (("sdpa", DynamicCache), ("kvfold", KvfoldCache)):
-                model.set_attn_implementation(attention)
-                _generate(model, make_cache(config=config), torch.ones(1, 512).long().cuda(), 2)
-                result = _measure(model, make_cache(config=config), options, batch)
-                print(f"batch {batch:2} {attention:6} {result}", flush=True)
+            _compare(model, options, batch)
 
 
 if __name__ == "__main__":

@@ -11,6 +11,7 @@ from transformers.cache_utils import DynamicLayer
 
 from kvfold import PagedCache, pair_name, slot_bytes
 from kvfold.transformers import KvfoldCache
+from kvfold.transformers._exact import ExactTokens
 from kvfold.transformers._layer import KvfoldLayer
 from kvfold.transformers._view import View
 
@@ -24,15 +25,21 @@ class _RecordingLayer(KvfoldLayer):
 
     def __init__(self, like: KvfoldLayer) -> None:
         super().__init__(like.recipe, like.window)
-        self.queries: list[torch.Tensor] = []
-        self.scale: float | None = None
+        self._queries: list[torch.Tensor] = []
+        self._scale: float | None = None
 
-    def pack_if_due(self, queries: torch.Tensor, scale: float | None) -> None:
-        self.queries.append(queries[_QUERY_STRIDE - 1 :: _QUERY_STRIDE].clone())
-        self.scale = scale
+    def _pack(self, queries: torch.Tensor, scale: float | None) -> None:
+        self._queries.append(queries[::_QUERY_STRIDE].clone())
+        self._scale = scale
 
     def states(self) -> tuple[torch.Tensor, torch.Tensor]:
-        return self._keys.transpose(1, 2), self._values.transpose(1, 2)
+        keys, values = self._exact.keys, self._exact.values
+        return keys[:, : self._columns].transpose(1, 2), values[:, : self._columns].transpose(1, 2)
+
+    def replay(self, layer: KvfoldLayer) -> None:
+        """`layer` packs at once, and so never writes to the recorded tokens."""
+        layer.lazy_initialization(*self.states())
+        layer.take(self._exact, self._columns, self._padding, torch.cat(self._queries), self._scale)
 
 
 class _UpstreamLayer(DynamicLayer):
@@ -61,7 +68,7 @@ class _UpstreamLayer(DynamicLayer):
         slots = torch.arange(self.tokens, self.tokens + tokens, device=keys.device)
         self.pages.store(keys[0], values[0], slots)
         self.tokens += tokens
-        view = View(self.pages, keys[:, :0], values[:, :0], dropped=0)
+        view = View(self.pages, ExactTokens(keys[:, :0], values[:, :0]), count=0, dropped=0)
         return view, view
 
     def get_seq_length(self) -> int:
@@ -107,10 +114,7 @@ class Prompt:
         for index, recorded in self._recorded.items():
             layer = cache.layers[index]
             assert isinstance(layer, KvfoldLayer)
-            keys, values = recorded.states()
-            layer.lazy_initialization(keys, values)
-            layer.take(keys.transpose(1, 2), values.transpose(1, 2), padding=[0])
-            layer.pack_if_due(torch.cat(recorded.queries), recorded.scale)
+            recorded.replay(layer)
 
         def widened() -> list[int]:
             return [i for i, name in cache.formats.items() if pair_name(name) != pair_name(format)]

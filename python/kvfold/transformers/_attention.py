@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 
+from kvfold.transformers._exact import ExactTokens
 from kvfold.transformers._mask import Mask
 from kvfold.transformers._view import View, no_pages
 
@@ -40,7 +41,8 @@ def attention(
             raise ValueError(f"{name}: kvfold's attention cannot honour it")
     if not isinstance(key, View):
         assert isinstance(value, torch.Tensor)
-        keys, values = key.transpose(1, 2), value.transpose(1, 2)
-        key = View(no_pages(keys), keys, values, dropped=attention_mask.columns - keys.shape[1])
+        exact = ExactTokens(key.transpose(1, 2).contiguous(), value.transpose(1, 2).contiguous())
+        dropped = attention_mask.columns - exact.capacity
+        key = View(no_pages(exact.keys), exact, exact.capacity, dropped)
     sinks = None if s_aux is None else s_aux.float()
     return key.attend(query, attention_mask, scaling, softcap, sinks), None

@@ -7,6 +7,7 @@ import torch
 from transformers.cache_utils import CacheLayerMixin
 
 from kvfold import PagedCache
+from kvfold.transformers._exact import ExactTokens
 from kvfold.transformers._key_choice import KeyChoice, Sample
 from kvfold.transformers._mask import Mask
 from kvfold.transformers._pages import RowPages
@@ -14,8 +15,8 @@ from kvfold.transformers._view import View, no_pages
 
 # Tokens are packed once this many more than `exact_recent` have gathered.
 BLOCK_TOKENS = 128
-_SAMPLE_KEYS = 256
-_SAMPLE_QUERIES = 64
+# How many keys and queries fit a balance, and how many check each later block.
+_FIT_SAMPLE, _CHECK_SAMPLE = (256, 64), (32, 8)
 
 
 @dataclass(frozen=True)
@@ -48,7 +49,7 @@ class KvfoldLayer(CacheLayerMixin):
 
     def reset(self) -> None:
         self.is_initialized = False
-        self._keys = self._values = torch.empty(0)  # [batch, tokens, kv_heads, head_dim]
+        self._exact = ExactTokens(*torch.empty(2, 0, 0, 0, 0))
         self._pages: RowPages | None = None
         self._readable: PagedCache | None = None
         self._padding: list[int] = []
@@ -63,8 +64,9 @@ class KvfoldLayer(CacheLayerMixin):
                 f"config: kvfold cannot honour keys of shape {list(key_states.shape)} with values "
                 f"of shape {list(value_states.shape)}, as in latent attention"
             )
-        self._keys, self._values = (x.transpose(1, 2)[:, :0] for x in (key_states, value_states))
-        self._readable = no_pages(self._keys)
+        batch, heads, _, head_dim = key_states.shape
+        self._exact = ExactTokens(*key_states.new_empty(2, batch, 0, heads, head_dim))
+        self._readable = no_pages(self._exact.keys)
         self._padding = [0] * len(key_states)
         self.is_initialized = True
 
@@ -73,25 +75,27 @@ class KvfoldLayer(CacheLayerMixin):
     ) -> Any:
         if not self.is_initialized:
             self.lazy_initialization(key_states, value_states)
-        if key_states.shape[0] != len(self._padding):
+        batch, _heads, tokens, _head_dim = key_states.shape
+        exact, count = self._exact, self._exact_count()
+        if batch != exact.batch:
             raise ValueError(
-                f"past_key_values: holds {len(self._padding)} rows, but the batch has "
-                f"{key_states.shape[0]}. Use a new cache, or its batch_repeat_interleave"
+                f"past_key_values: holds {exact.batch} rows, but the batch has "
+                f"{batch}. Use a new cache, or its batch_repeat_interleave"
             )
         assert self._readable is not None
-        # The layer takes these over only after attention, so a refused call leaves it as it was.
-        keys = torch.cat((self._keys, key_states.transpose(1, 2)), dim=1)
-        values = torch.cat((self._values, value_states.transpose(1, 2)), dim=1)
-
-        def after_attention(queries: torch.Tensor, mask: Mask, scale: float | None) -> None:
-            self._check(mask)
-            self.take(keys, values, mask.padding)
-            self.pack_if_due(queries, scale)
-
-        view = View(self._readable, keys, values, self._dropped, after_attention)
+        if count + tokens > exact.capacity:
+            exact = exact.grown(count, count + tokens + BLOCK_TOKENS)
+        pending = (key_states, value_states), self._after_attention
+        view = View(self._readable, exact, count + tokens, self._dropped, pending)
         return view, view
 
-    def _check(self, mask: Mask) -> None:
+    def _exact_count(self) -> int:
+        return self._columns - self._boundary + self._first
+
+    def _after_attention(
+        self, view: View, queries: torch.Tensor, mask: Mask, scale: float | None
+    ) -> None:
+        """The layer changes only now, so that a refused call leaves it as it was."""
         if mask.window != self.window:
             raise ValueError(
                 f"sliding_window: the model uses {mask.window} in a layer for which the cache's "
@@ -99,21 +103,26 @@ class KvfoldLayer(CacheLayerMixin):
             )
         if mask.padding != self._padding and self._padding_within(mask.padding) != self._padding:
             raise ValueError("attention_mask: the padding of cached tokens has changed")
+        self.take(view.exact, mask.columns, mask.padding, queries, scale)
 
     def _padding_within(self, padding: list[int]) -> list[int]:
         return [min(columns, self._columns) for columns in padding]
 
-    def take(self, keys: torch.Tensor, values: torch.Tensor, padding: list[int]) -> None:
-        """Takes the exact tokens with new ones appended."""
-        self._columns += keys.shape[1] - self._keys.shape[1]
-        if keys.requires_grad or values.requires_grad:
-            keys, values = keys.detach(), values.detach()
-        self._keys, self._values, self._padding = keys, values, padding
+    def take(
+        self,
+        exact: ExactTokens,
+        columns: int,
+        padding: list[int],
+        queries: torch.Tensor,
+        scale: float | None,
+    ) -> None:
+        """Takes the exact tokens with new ones appended, and packs those that are no longer recent.
 
-    def pack_if_due(self, queries: torch.Tensor, scale: float | None) -> None:
-        """`queries` is [batch * tokens, heads, head_dim], taken to stand at the last columns."""
-        if self._columns - self._boundary >= self.recipe.exact_recent + BLOCK_TOKENS:
-            self._pack(self._columns - self.recipe.exact_recent, queries.detach(), scale)
+        `queries` is [batch * tokens, heads, head_dim], taken to stand at the last columns.
+        """
+        self._exact, self._columns, self._padding = exact, columns, padding
+        if columns - self._boundary >= self.recipe.exact_recent + BLOCK_TOKENS:
+            self._pack(queries.detach(), scale)
 
     def _origins(self, dropped: int) -> list[int]:
         return [max(padding + self._first, dropped) for padding in self._padding]
@@ -127,13 +136,14 @@ class KvfoldLayer(CacheLayerMixin):
             shortest = min(shortest, self._last_crop)
         return max(self._dropped, shortest - self.window + 1)
 
-    def _pack(self, boundary: int, queries: torch.Tensor, scale: float | None) -> None:
+    def _pack(self, queries: torch.Tensor, scale: float | None) -> None:
+        boundary = self._columns - self.recipe.exact_recent
         dropped = min(self._droppable(), boundary)
         origins = self._origins(dropped)
-        columns = torch.arange(self._keys.shape[1]) + self._boundary - self._first
+        columns = torch.arange(self._exact.capacity) + self._boundary - self._first
         offsets = columns - torch.tensor(origins)[:, None]
         if (capacity := boundary - min(origins)) > 0:
-            choice = self._choose(offsets >= 0, queries, scale)
+            choice = self._choose((offsets >= 0) & (columns < self._columns), queries, scale)
             offsets[:, (columns < self._boundary) | (columns >= boundary)] = -1
             pages = self._pages_with(choice, origins, capacity, offsets)
             if pages.cache.saturated_vectors:
@@ -146,12 +156,12 @@ class KvfoldLayer(CacheLayerMixin):
         self, usable: torch.Tensor, queries: torch.Tensor, scale: float | None
     ) -> KeyChoice:
         recipe = self.recipe
-        new_tokens = len(queries) // len(usable)
+        keys, count = self._exact.rows[0], self._exact_count()
         usable[:, : self._first] = False
+        usable_queries = usable[:, count - len(queries) // len(usable) : count]
+        sizes = _FIT_SAMPLE if self._pages is None else _CHECK_SAMPLE
         sample = Sample(
-            _spread(self._keys.flatten(0, 1), usable, _SAMPLE_KEYS),
-            _spread(queries, usable[:, -new_tokens:], _SAMPLE_QUERIES),
-            scale,
+            _spread(keys, usable, sizes[0]), _spread(queries, usable_queries, sizes[1]), scale
         )
         if self._pages is not None:
             choice = self._pages.choice
@@ -169,15 +179,16 @@ class KvfoldLayer(CacheLayerMixin):
     ) -> RowPages:
         """New pages, with the packed tokens that stay and the exact ones that have an offset."""
         if self._pages is None:
-            batch, _, heads, head_dim = self._keys.shape
-            pages = RowPages.empty(choice, (batch, capacity, heads, head_dim), self._keys.device)
+            batch, _, heads, head_dim = self._exact.keys.shape
+            shape = (batch, capacity, heads, head_dim)
+            pages = RowPages.empty(choice, shape, self._exact.keys.device)
         else:
             kept = [
                 range(new - old, max(new, self._boundary) - old)
                 for old, new in zip(self._origins(self._dropped), origins, strict=True)
             ]
             pages = self._pages.moved(choice, kept, capacity)
-        pages.store(self._keys, self._values, offsets)
+        pages.store(*self._exact.rows, offsets)
         return pages
 
     def _move_boundary(self, boundary: int) -> None:
@@ -186,11 +197,13 @@ class KvfoldLayer(CacheLayerMixin):
         firsts = padding.clamp(max=boundary - first) + torch.arange(first)
         held = firsts - padding.clamp(max=self._boundary - first)
         shift = self._boundary - first
-        places = torch.where(firsts < self._boundary, held.clamp(min=0), firsts - shift)
-        recent = torch.arange(boundary, max(boundary, self._columns)) - shift
-        places = torch.cat((places, recent.expand(len(places), -1)), dim=1)[:, : self._columns]
-        index = torch.arange(len(places))[:, None], places
-        self._keys, self._values, self._boundary = self._keys[index], self._values[index], boundary
+        places = torch.where(firsts < self._boundary, held, firsts - shift)
+        recent = torch.arange(boundary, max(boundary, self._columns) + BLOCK_TOKENS) - shift
+        places = torch.cat((places, recent.expand(len(places), -1)), dim=1)
+        # Places out of range stand for padding, or make room for a block more.
+        places = places.clamp(0, self._exact.capacity - 1)
+        self._exact = self._exact.select((torch.arange(len(places))[:, None], places))
+        self._boundary = boundary
 
     def length_after_crop(self, tokens: int) -> int:
         """A negative count is removed. A positive one is the most to keep, as in transformers."""
@@ -203,12 +216,13 @@ class KvfoldLayer(CacheLayerMixin):
         return columns
 
     def crop(self, tokens_to_remove: int) -> None:
-        columns = self.length_after_crop(tokens_to_remove)
+        columns = self.length_after_crop(int(tokens_to_remove))  # It may be a tensor.
         if self._last_crop is not None:
             self._last_crop = columns
         if columns < self._columns:
             self._columns = columns
-            self._move_boundary(max(self._first, min(self._boundary, columns)))
+            if (boundary := max(self._first, columns)) < self._boundary:
+                self._move_boundary(boundary)
             self._padding = self._padding_within(self._padding)
 
     def activate_past_recording(self) -> None:
@@ -219,8 +233,8 @@ class KvfoldLayer(CacheLayerMixin):
         if not self.is_initialized:
             return
         self._padding = torch.tensor(self._padding)[torch.as_tensor(indices).cpu()].tolist()
-        indices = torch.as_tensor(indices, device=self._keys.device)
-        self._keys, self._values = self._keys[indices], self._values[indices]
+        indices = torch.as_tensor(indices, device=self._exact.keys.device)
+        self._exact = self._exact.select(indices)
         if self._pages is not None:
             self._pages = self._pages.rows(indices)
             self._readable = self._pages.cache
@@ -247,7 +261,7 @@ class KvfoldLayer(CacheLayerMixin):
     @property
     def nbytes(self) -> int:
         packed = 0 if self._pages is None else self._pages.nbytes
-        return self._keys.nbytes + self._values.nbytes + packed
+        return 2 * self._exact.keys.nbytes + packed
 
 
 def _spread(rows: torch.Tensor, usable: torch.Tensor, count: int) -> torch.Tensor:

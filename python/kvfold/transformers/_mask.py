@@ -23,7 +23,7 @@ class Mask:
     padding: list[int]
     """How many of each row's first columns are padding."""
     window: int | None
-    uploads: dict[Hashable, tuple[torch.Tensor, ...]] = field(default_factory=dict)
+    uploads: dict[Hashable, Any] = field(default_factory=dict)
     """Lengths and offsets on the device, which the layers share."""
 
 

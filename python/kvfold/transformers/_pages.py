@@ -55,10 +55,10 @@ class RowPages:
         return pages
 
     def store(self, keys: torch.Tensor, values: torch.Tensor, offsets: torch.Tensor) -> None:
-        """Puts token [row, i] at offsets[row, i] of the row's page, unless that is negative."""
+        """Puts each row's token i at offsets[row, i] of its page, unless that is negative."""
         starts = torch.arange(len(offsets))[:, None] * self.cache.page_size
         slots = torch.where(offsets < 0, -1, starts + offsets).flatten().to(keys.device)
-        self.cache.store(keys.flatten(0, 1), values.flatten(0, 1), slots)
+        self.cache.store(keys, values, slots)
 
     def rows(self, indices: torch.Tensor) -> "RowPages":
         return RowPages(self.choice, self.memory[indices], self.cache.head_dim)

@@ -2,14 +2,24 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 
 from kvfold import ExactTail, PagedCache
+from kvfold.transformers._exact import ExactTokens
 from kvfold.transformers._mask import Mask
 
-AfterAttention = Callable[[torch.Tensor, Mask, float | None], None]
+NewTokens = tuple[torch.Tensor, torch.Tensor]
+AfterAttention = Callable[["View", torch.Tensor, Mask, float | None], None]
+
+
+class _Batch(NamedTuple):
+    page_table: torch.Tensor
+    seq_lens: torch.Tensor
+    query_starts: torch.Tensor
+    exact_bounds: torch.Tensor
+    new_slots: torch.Tensor
 
 
 class View:
@@ -19,22 +29,23 @@ class View:
     cache moves on, since some models read it again in later layers.
 
     Attributes:
-        keys, values: [batch, tokens, kv_heads, head_dim], each row ending with its newest token.
+        count: Each row's exact tokens, the new ones included.
         dropped: How many of the first columns a sliding window has let go.
+        pending: The new keys and values, until attention has written them and told their layer.
     """
 
-    __slots__ = ("after_attention", "dropped", "keys", "pages", "values")
+    __slots__ = ("count", "dropped", "exact", "pages", "pending")
 
     def __init__(
         self,
         pages: PagedCache,
-        keys: torch.Tensor,
-        values: torch.Tensor,
+        exact: ExactTokens,
+        count: int,
         dropped: int,
-        after_attention: AfterAttention | None = None,
+        pending: tuple[NewTokens, AfterAttention] | None = None,
     ) -> None:
-        self.pages, self.keys, self.values, self.dropped = pages, keys, values, dropped
-        self.after_attention = after_attention
+        self.pages, self.exact, self.count = pages, exact, count
+        self.dropped, self.pending = dropped, pending
 
     def attend(
         self,
@@ -45,45 +56,52 @@ class View:
         sinks: torch.Tensor | None,
     ) -> torch.Tensor:
         """Takes [batch, heads, tokens, head_dim], and gives [batch, tokens, heads, head_dim]."""
-        batch, heads, tokens, head_dim = query.shape
-        q = query.transpose(1, 2).flatten(0, 1)
-        page_table, seq_lens, query_starts, tail_starts = self._upload(mask, tokens)
-        tail = ExactTail(self.keys.flatten(0, 1), self.values.flatten(0, 1), tail_starts)
+        rows, heads, tokens, head_dim = query.shape
+        q = query.squeeze(2) if tokens == 1 else query.transpose(1, 2).flatten(0, 1)
+        key = (
+            query.device,
+            tokens,
+            self.count,
+            self.exact.capacity,
+            self.dropped,
+            self.pages.num_pages,
+        )
+        batch = mask.uploads.get(key) or mask.uploads.setdefault(key, self._upload(mask, tokens))
+        pending, self.pending = self.pending, None
+        if pending is not None:
+            self.exact.write(self.count - tokens, *pending[0], batch.new_slots)
         out = self.pages.attend(
             q,
-            page_table,
-            seq_lens,
-            query_starts if tokens > 1 else None,
+            batch.page_table,
+            batch.seq_lens,
+            batch.query_starts if tokens > 1 else None,
             scale=scale,
             window=mask.window,
             softcap=softcap,
             sinks=sinks,
-            tail=tail,
+            tail=ExactTail(*self.exact.rows, batch.exact_bounds),
         )
-        after_attention, self.after_attention = self.after_attention, None
-        if after_attention is not None:
-            after_attention(q, mask, scale)
-        return out.view(batch, tokens, heads, head_dim)
+        if pending is not None:
+            pending[1](self, q, mask, scale)
+        return out.view(rows, tokens, heads, head_dim)
 
-    def _upload(self, mask: Mask, queries: int) -> tuple[torch.Tensor, ...]:
-        batch, exact = self.keys.shape[:2]
-        key = (self.keys.device, queries, exact, self.dropped, self.pages.num_pages)
-        if key not in mask.uploads:
-            parts = [
-                [row % self.pages.num_pages for row in range(batch)],
-                [mask.columns - max(padding, self.dropped) for padding in mask.padding],
-                [row * queries for row in range(batch + 1)],
-                [row * exact for row in range(batch + 1)],
-            ]
-            numbers = [number for part in parts for number in part]
-            joined = torch.tensor(numbers, dtype=torch.int32).to(key[0], non_blocking=True)
-            pages, *rest = joined.split([len(part) for part in parts])
-            mask.uploads[key] = (pages[:, None], *rest)
-        return mask.uploads[key]
+    def _upload(self, mask: Mask, tokens: int) -> _Batch:
+        rows, capacity = range(self.exact.batch), self.exact.capacity
+        parts = [
+            [row % self.pages.num_pages for row in rows],
+            [mask.columns - max(padding, self.dropped) for padding in mask.padding],
+            [row * tokens for row in range(len(rows) + 1)],
+            [row * capacity + end for row in rows for end in (0, self.count)],
+            [row * capacity + self.count - tokens for row in rows],
+        ]
+        numbers = torch.tensor([number for part in parts for number in part], dtype=torch.int32)
+        uploaded = numbers.to(self.exact.keys.device, non_blocking=True)
+        pages, lengths, starts, bounds, slots = uploaded.split([len(part) for part in parts])
+        return _Batch(pages.view(-1, 1), lengths, starts, bounds.view(-1, 2), slots)
 
     def to(self, device: torch.device) -> "View":
-        if device != self.keys.device:
-            raise ValueError(f"device_map: layers that share keys must be on {self.keys.device}")
+        if device != (own := self.exact.keys.device):
+            raise ValueError(f"device_map: layers that share keys must be on {own}")
         return self
 
     def __getattr__(self, name: str) -> NoReturn:

@@ -13,17 +13,17 @@ HEADS, DIM = 2, 64
 
 
 class Twins:
-    def __init__(self, padding, window=None, **options):
+    def __init__(self, padding, window=None, dtype=torch.float32, **options):
         config = MistralConfig(num_hidden_layers=1, sliding_window=window)
         self.cache = KvfoldCache(config, **options)
-        self.padding, self.window = torch.tensor(padding), window
+        self.padding, self.window, self.dtype = torch.tensor(padding), window, dtype
         self.k = self.v = torch.empty(len(padding), 0, HEADS, DIM)
         self.generator = torch.Generator().manual_seed(0)
 
     def step(self, tokens, change=lambda k, v: (k, v)):
         """kvfold's result and the exact one for each row's last queries."""
         batch, cached = self.k.shape[:2]
-        q, k, v = torch.randn(3, batch, tokens, HEADS, DIM, generator=self.generator)
+        q, k, v = torch.randn(3, batch, tokens, HEADS, DIM, generator=self.generator).to(self.dtype)
         k, v = change(k, v)
         self.k, self.v = torch.cat((self.k, k), dim=1), torch.cat((self.v, v), dim=1)
         mask = AttentionMaskInterface()["kvfold"](
@@ -63,6 +63,7 @@ def test_any_sequence_of_steps_crops_and_reorders(seed):
     twins = Twins(
         [draw.choice([0, 2, 126, 131, draw.randrange(600)]) for _ in range(3)],
         window=draw.choice([None, None, 1, 50, 400]),
+        dtype=draw.choice([torch.float32, torch.float16]),
         format="f16",
         exact_first=draw.choice([0, 4, 200]),
         exact_recent=draw.choice([0, 7, 128]),

@@ -74,5 +74,5 @@ def test_each_layer_has_its_format_and_every_byte_is_counted():
     cache = KvfoldCache(model.config, {0: "bf16"})
     model(**prompts(1028 + 128), past_key_values=cache)
     assert cache.formats == {0: "bf16", 1: "turboquant_4bit_nc"}
-    exact, balance = (4 + 128) * 2 * 64 * 4, 2 * 64 * 4
+    exact, balance = (4 + 128 + 128) * 2 * 64 * 4, 2 * 64 * 4
     assert cache.nbytes == 2 * (1024 * (256 + 70) + 2 * exact + balance)
