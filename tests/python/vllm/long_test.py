@@ -1,11 +1,13 @@
-"""What takes too long for every change: long prompts, and tensor parallelism."""
+"""What takes too long for every change: long prompts, tensor parallelism and KV transfer."""
 
 import math
 import time
 
 import pytest
+from vllm.config import KVTransferConfig
 
 from tests.python.vllm import checkpoints
+from tests.python.vllm.engines import engine, generate
 from tests.python.vllm.server import serving
 
 
@@ -32,7 +34,24 @@ def test_tensor_parallelism_of_two_against_one(tmp_path):
     print("mean gap", sum(gaps) / len(gaps), "same text", text == text_2)
     assert len(protections) == 6 and protections_2 == protections
     # Sums in another order move a few codes across their boundaries.
-    assert sum(gaps) / len(gaps) < 0.05
+    assert sum(gaps) / len(gaps) < 0.01
+
+
+def test_protected_pages_pass_between_instances_with_different_limits(tmp_path):
+    model = checkpoints.biased_qwen2(tmp_path / "model")
+    storage = {"shared_storage_path": str(tmp_path / "pages")}
+
+    def run(limit):
+        transfer = KVTransferConfig(
+            kv_connector="ExampleConnector", kv_role="kv_both", kv_connector_extra_config=storage
+        )
+        arguments = {"kv_cache_dtype": "turboquant_4bit_nc", "enable_prefix_caching": False}
+        with engine(model, max_model_len=limit, kv_transfer_config=transfer, **arguments) as llm:
+            (result,) = generate(llm, [checkpoints.text(300)], 8)
+        return result.num_cached_tokens, result.outputs[0].token_ids
+
+    cached, tokens = run(1024)
+    assert cached == 0 and run(2048) == (256, tokens)
 
 
 @pytest.mark.parametrize("tokens", [10_000, 32_000])
