@@ -62,14 +62,14 @@ void Raise(const absl::Status& status, Renames renames) {
 template <typename T>
 T Arguments::Take(std::string_view name, std::string_view expected) {
   if (rest_.empty()) Throw("TypeError", name, ": is missing");
-  const auto value = ffi::AnyView::CopyFromTVMFFIAny(rest_.front());
+  const ffi::AnyView value = rest_.front();
   rest_.remove_prefix(1);
   if (std::optional<T> taken = value.try_cast<T>()) return *std::move(taken);
   Throw("TypeError", name, ": must be ", expected);
 }
 
 bool Arguments::TakeNones(size_t count) {
-  const auto is_none = [](const TVMFFIAny& value) { return value.type_index == kTVMFFINone; };
+  const auto is_none = [](const ffi::AnyView& value) { return value == nullptr; };
   if (rest_.size() < count || !std::ranges::all_of(rest_.first(count), is_none)) return false;
   rest_.remove_prefix(count);
   return true;

@@ -35,7 +35,7 @@ T ValueOrRaise(absl::StatusOr<T> result, Renames renames = {}) {
 // A call's arguments, taken in order. A wrong type throws a TypeError that starts with `name`.
 class Arguments {
  public:
-  explicit Arguments(absl::Span<const TVMFFIAny> values) : rest_(values) {}
+  explicit Arguments(absl::Span<const tvm::ffi::AnyView> values) : rest_(values) {}
 
   Tensor Array(std::string_view name);
   std::optional<Tensor> OptionalArray(std::string_view name);
@@ -52,7 +52,7 @@ class Arguments {
   template <typename T>
   T Take(std::string_view name, std::string_view expected);
 
-  absl::Span<const TVMFFIAny> rest_;
+  absl::Span<const tvm::ffi::AnyView> rest_;
 };
 
 }  // namespace kvfold::python

@@ -45,7 +45,7 @@ std::optional<ExactTail> TakeTail(Arguments& arguments) {
 
 struct Cache {
   CacheView view;
-  Context context;
+  std::optional<Tensor> health;
 };
 
 Cache TakeCache(Arguments& arguments) {
@@ -61,7 +61,7 @@ Cache TakeCache(Arguments& arguments) {
   if (const std::optional<KeyBalance> balance = TakeBalance(arguments)) {
     view = ValueOrRaise(view.WithKeyBalance(*balance));
   }
-  return {view, ContextOn(view.device(), arguments.OptionalArray("health"))};
+  return {view, arguments.OptionalArray("health")};
 }
 
 // Scratch for one call, which `owner` keeps alive on a GPU. torch's allocator orders its reuse by
@@ -77,8 +77,7 @@ Tensor AllocateWorkspace(Device device, int64_t bytes, ffi::Tensor& owner) {
   return Tensor::Dense(memory.data(), DType::kU8, device, {bytes});
 }
 
-ffi::Any CallAttend(Arguments arguments) {
-  auto [cache, context] = TakeCache(arguments);
+void CallAttend(const CacheView& cache, Context& context, Arguments arguments) {
   AttendArgs args = {.queries = arguments.Array("q"),
                      .page_table = arguments.Array("page_table"),
                      .seq_lens = arguments.Array("seq_lens"),
@@ -97,24 +96,30 @@ ffi::Any CallAttend(Arguments arguments) {
     return AllocateWorkspace(device, bytes, workspace);
   };
   Raise(Attend(cache, args, context), {{"queries", "q"}});
-  return nullptr;
 }
 
-ffi::Any CallStore(Arguments arguments) {
-  const auto [cache, context] = TakeCache(arguments);
+void CallStore(const CacheView& cache, Context& context, Arguments arguments) {
   const Tensor keys = arguments.Array("k");
   const Tensor values = arguments.Array("v");
   Raise(Store(cache, keys, values, arguments.Array("slots"), context),
         {{"keys", "k"}, {"values", "v"}});
-  return nullptr;
 }
 
-ffi::Any CallLoad(Arguments arguments) {
-  const auto [cache, context] = TakeCache(arguments);
+void CallLoad(const CacheView& cache, Context& context, Arguments arguments) {
   const Tensor slots = arguments.Array("slots");
   const Tensor keys = arguments.Array("k");
   Raise(Load(cache, slots, keys, arguments.Array("v"), context));
-  return nullptr;
+}
+
+// Takes a cache, and gives a function of the call's other arguments, so that a cache is converted
+// and checked once. The caller keeps its arrays alive.
+template <auto kCall>
+ffi::Any Bind(Arguments arguments) {
+  return ffi::Function::FromPacked(
+      [cache = TakeCache(arguments)](const ffi::AnyView* values, int32_t count, ffi::Any*) {
+        Context context = ContextOn(cache.view.device(), cache.health);
+        kCall(cache.view, context, Arguments(absl::MakeConstSpan(values, count)));
+      });
 }
 
 ffi::Any CallMerge(Arguments arguments) {
@@ -142,11 +147,6 @@ ffi::Any CallLogitNoise(Arguments arguments) {
   const std::optional<KeyBalance> balance = TakeBalance(arguments);
   return ValueOrRaise(LogitNoise(format, keys, queries, balance, arguments.OptionalNumber("scale")),
                       {{"keys", "k"}, {"queries", "q"}});
-}
-
-ffi::Any CheckCache(Arguments arguments) {
-  TakeCache(arguments);
-  return nullptr;
 }
 
 // Lets Python refuse a shape before it allocates the pages.
@@ -183,7 +183,8 @@ ffi::Any MaxWorkspaceBytes(Arguments /*arguments*/) { return kMaxWorkspaceBytes;
 
 int Call(ffi::Any (*function)(Arguments), const TVMFFIAny* values, size_t count, void* result) {
   TVM_FFI_SAFE_CALL_BEGIN();
-  *static_cast<ffi::Any*>(result) = function(Arguments({values, count}));
+  *static_cast<ffi::Any*>(result) =
+      function(Arguments({reinterpret_cast<const ffi::AnyView*>(values), count}));
   TVM_FFI_SAFE_CALL_END();
 }
 
@@ -195,13 +196,12 @@ int Call(ffi::Any (*function)(Arguments), const TVMFFIAny* values, size_t count,
     return Call(function, values, count, result);                                        \
   }
 
-KVFOLD_EXPORT(attend, CallAttend)
-KVFOLD_EXPORT(store, CallStore)
-KVFOLD_EXPORT(load, CallLoad)
+KVFOLD_EXPORT(bind_attend, Bind<CallAttend>)
+KVFOLD_EXPORT(bind_store, Bind<CallStore>)
+KVFOLD_EXPORT(bind_load, Bind<CallLoad>)
 KVFOLD_EXPORT(merge, CallMerge)
 KVFOLD_EXPORT(fit_key_balance, CallFitKeyBalance)
 KVFOLD_EXPORT(logit_noise, CallLogitNoise)
-KVFOLD_EXPORT(check_cache, CheckCache)
 KVFOLD_EXPORT(check_shape, CheckShape)
 KVFOLD_EXPORT(check_faults, CallCheckFaults)
 KVFOLD_EXPORT(slot_bytes, SlotBytes)

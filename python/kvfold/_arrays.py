@@ -12,8 +12,16 @@ from kvfold import _numpy_arrays
 HAS_TORCH = find_spec("torch") is not None
 if TYPE_CHECKING or HAS_TORCH:
     import torch
+    from torch.compiler import is_compiling as is_compiling
 
     from kvfold import _torch_arrays
+    from kvfold._operators import call_operator as call_operator
+else:
+    call_operator = None
+
+    def is_compiling() -> bool:
+        return False
+
 
 Array: TypeAlias = "np.ndarray[Any, Any] | torch.Tensor"
 SameKind = TypeVar("SameKind", "np.ndarray[Any, Any]", "torch.Tensor")
@@ -21,7 +29,7 @@ Device: TypeAlias = "str | torch.device"
 
 
 def kind_of(name: str, array: object) -> ModuleType:
-    """The module that allocates and passes arrays like this argument."""
+    """The module that allocates arrays like this argument."""
     if HAS_TORCH and isinstance(array, torch.Tensor):
         return _torch_arrays
     if isinstance(array, np.ndarray):
@@ -50,8 +58,17 @@ def gpu_index(device: Device) -> int | None:
     return torch.cuda.current_device() if HAS_TORCH and torch.cuda.is_available() else 0
 
 
+def without_gradient(result: Any, source: Any) -> Any:
+    """Takes a `source` that requires gradients."""
+    return result if is_compiling() else _torch_arrays.refuse_backward(result, source)
+
+
 def held(array: Any) -> Any:
     """An array as a cache keeps it: as a tensor where torch can view it, for torch.compile."""
+    if HAS_TORCH and isinstance(array, torch.Tensor):
+        return (
+            array.detach()
+        )  # Keeps the memory alive, even if the caller gives `array` other memory.
     viewable = (
         HAS_TORCH
         and isinstance(array, np.ndarray)

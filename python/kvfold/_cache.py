@@ -4,10 +4,20 @@ from __future__ import annotations
 
 from typing import Any, Literal, NamedTuple, overload
 
-from kvfold._arrays import Array, Device, SameKind, held, kind_of, kind_on
+from kvfold._arrays import (
+    Array,
+    Device,
+    SameKind,
+    call_operator,
+    held,
+    is_compiling,
+    kind_of,
+    kind_on,
+    without_gradient,
+)
 from kvfold._balance import KeyBalance
 from kvfold._functions import device_name, slot_bytes
-from kvfold._library import call, native
+from kvfold._library import BoundFunctions, call, native
 
 _NO_TAIL = (None, None, None)
 
@@ -99,14 +109,21 @@ class PagedCache:
         offset, gain = (None, None) if key_balance is None else key_balance
         self._arrays = (pages, values, key_scale, value_scale, offset, gain, self._health)
         self._hold_arrays()
-        call("check_cache", self._arguments)
 
     def _hold_arrays(self) -> None:
         self._arguments = (self.format, self.head_dim, *map(held, self._arrays))
+        self._functions = BoundFunctions(self._arguments)
+        self._functions["attend"]  # Checks the cache.
+
+    def _call(self, name: str, arguments: tuple[Any, ...]) -> None:
+        if is_compiling():
+            call_operator(name, self._arguments + arguments)
+        else:
+            call(name, arguments, self._functions[name])
 
     # A copy of a held view would no longer share memory with the copy of its array.
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_arguments": None}
+        return {**vars(self), "_arguments": None, "_functions": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -141,14 +158,14 @@ class PagedCache:
             k, v: [tokens, kv_heads, head_dim], both float16, bfloat16 or float32.
             slots: int32 or int64 [tokens].
         """
-        kind_of("k", k).call("store", (*self._arguments, k, v, slots))
+        self._call("store", (k, v, slots))
 
     def load(self, slots: SameKind) -> tuple[SameKind, SameKind]:
         """Decodes the keys and values of `slots` as float32. A negative slot gives zeros."""
         kind = kind_of("slots", slots)
         shape = (*slots.shape[:1], self.num_kv_heads, self.head_dim)
         k, v = kind.empty_floats(slots, shape), kind.empty_floats(slots, shape)
-        kind.call("load", (*self._arguments, slots, k, v))
+        self._call("load", (slots, k, v))
         return k, v
 
     @overload
@@ -200,16 +217,17 @@ class PagedCache:
             return_lse: Also return float32 [tokens, query_heads], the log of the softmax's sum.
             tail: The last tokens uncompressed, whether or not they were stored.
         """
-        kind = kind_of("q", q)
         if out is None:
-            out = kind.empty_like(q)
-        lse = kind.empty_floats(q, q.shape[:2]) if return_lse else None
+            out = kind_of("q", q).empty_like(q)
+        lse = kind_of("q", q).empty_floats(q, q.shape[:2]) if return_lse else None
+        tail_keys, tail_values, tail_starts = _NO_TAIL if tail is None else tail
         arguments = (
-            q, page_table, seq_lens, out, lse, query_starts,
-            scale, causal, window, softcap, sinks, alibi,
+            q, page_table, seq_lens, out, lse, query_starts, scale, causal, window, softcap,
+            sinks, alibi, tail_keys, tail_values, tail_starts,
         )  # fmt: skip
-        kind.call("attend", self._arguments + arguments + (_NO_TAIL if tail is None else tail))
-        out = kind.without_gradient(out, q)
+        self._call("attend", arguments)
+        if getattr(q, "requires_grad", False):
+            out = without_gradient(out, q)
         return (out, lse) if return_lse else out
 
     def check(self) -> None:

@@ -1,7 +1,15 @@
 """The calls that need no cache."""
 
-from kvfold._arrays import Device, SameKind, gpu_index, kind_of
-from kvfold._library import native
+from kvfold._arrays import (
+    Device,
+    SameKind,
+    call_operator,
+    gpu_index,
+    is_compiling,
+    kind_of,
+    without_gradient,
+)
+from kvfold._library import call, native
 
 MAX_WORKSPACE_BYTES: int = native.max_workspace_bytes()
 """The most scratch memory that one `attend` takes, whatever the context length."""
@@ -17,8 +25,10 @@ def merge(
     """
     kind = kind_of("out_a", out_a)
     out, lse = kind.empty_like(out_a), kind.empty_floats(out_a, out_a.shape[:2])
-    kind.call("merge", (out_a, lse_a, out_b, lse_b, out, lse))
-    return kind.without_gradient(out, out_a), lse
+    (call_operator if is_compiling() else call)("merge", (out_a, lse_a, out_b, lse_b, out, lse))
+    if getattr(out_a, "requires_grad", False):
+        out = without_gradient(out, out_a)
+    return out, lse
 
 
 def slot_bytes(format: str, head_dim: int) -> int:

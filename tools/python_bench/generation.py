@@ -5,6 +5,7 @@ The model has the shape of Llama 3 8B, and random bf16 weights.
 
 import argparse
 import time
+from contextlib import nullcontext
 from itertools import pairwise
 from statistics import mean, median
 from typing import Any
@@ -85,6 +86,7 @@ def main() -> None:
     parser.add_argument("--context", type=int, default=32768)
     parser.add_argument("--batches", type=int, nargs="+", default=[1, 8])
     parser.add_argument("--tokens", type=int, default=256, help="a block is packed once in 128")
+    parser.add_argument("--flash", action="store_true", help="choose FlashAttention for stock")
     options = parser.parse_args()
     config = LlamaConfig(
         vocab_size=128256,
@@ -96,8 +98,7 @@ def main() -> None:
     )
     with torch.device("cuda"):
         model: Any = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
-    # cuDNN, which torch prefers on Hopper, makes a new plan for every length.
-    with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
+    with sdpa_kernel(SDPBackend.FLASH_ATTENTION) if options.flash else nullcontext():
         for batch in options.batches:
             _compare(model, options, batch)
 
