@@ -89,6 +89,10 @@ class VllmTree(importlib.abc.MetaPathFinder, importlib.abc.Loader):
             "tl": triton.language,
             "get_fp8_min_max": lambda: (-448.0, 448.0),
             "is_workspace_manager_initialized": lambda: False,
+            # Releases after the pin ask for these.
+            "is_flydsl_available": lambda: False,
+            "is_torch_equal_or_newer": lambda _: False,
+            "triton_kernel_dispatcher_with_warmup": lambda *_, **__: lambda function: function,
         }
         sys.meta_path.insert(0, self)
 
