@@ -172,9 +172,12 @@ class TeamMember {
         params_.tiles.crew > 1
             ? SyncWarpsAny(1 + post_.local_team, params_.team_warps, ring_.MetBadPage())
             : Any(ring_.MetBadPage());
-    const uint32_t faults =
-        (bad_page ? Health::kBadPage : 0) | ScaleFaults(call_.cache, post_.head);
-    if (Lane() == 0) ReportFaults(params_.health, faults);
+    const uint32_t faults = (bad_page ? Health::kBadPage : 0) |
+                            ScaleFaults(call_.cache, post_.head) |
+                            (queries_.HasBadBalance() ? Health::kBadScale : 0);
+    // Through a shuffle, or the compiler would keep its address in registers over the tile loop.
+    auto* health = BitCast<Health*>(Uniform(BitCast<uint64_t>(params_.health)));
+    if (Lane() == 0) ReportFaults(health, faults);
     sums.Write(RingOf(post_.warp), Note().segment.columns.count, values_.source().family,
                (faults | Note().segment.sequence.faults) != 0);
   }
@@ -300,7 +303,7 @@ class TeamMember {
       } else {
         LeaveValueCodec(state);
       }
-      ShiftSoftmax(call_, queries_.Shift(column), state.reference, state.weights);
+      state.reference += LateShift(call_, queries_.Shift(column));
       if (segment.item_start == segment.start && segment.item_end == segment.end) {
         WriteOutput(params_, state, segment.columns, column, span);
       } else {

@@ -8,7 +8,6 @@
 #include "src/cuda/decode/params.h"
 #include "src/cuda/decode/variants.h"
 #include "src/cuda/device/async.cuh"
-#include "src/cuda/device/health.cuh"
 #include "src/cuda/softmax/columns.cuh"
 #include "src/cuda/softmax/query.cuh"
 
@@ -44,10 +43,7 @@ class TeamQueries {
       OneQuery query;
       if (column < columns.count)
         query.Prepare(params.call, loaded, balance, /*in_tail=*/false, key_scale, operand);
-      if (!valid) {
-        query.shift = NAN;
-        ReportFaults(params.health, Health::kBadScale);
-      }
+      if (!valid) query.shift = NAN;
       if (column < kColumns) WriteColumn(query, column + OneQuery::Column(), keys);
     }
   }
@@ -59,6 +55,8 @@ class TeamQueries {
   KVFOLD_DEVICE float& Shift(int column) const {
     return Shared<float>(address_ + 4 * (kColumns + column));
   }
+
+  KVFOLD_DEVICE bool HasBadBalance() const { return isnan(Shift(0)); }
 
   // The second plane holds what rounding to bf16 left over.
   KVFOLD_DEVICE uint4 Octet(int plane, int column_tile, int octet) const {

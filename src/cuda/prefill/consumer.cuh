@@ -325,7 +325,7 @@ class Consumer {
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
       weights_[row] = Sum(poisoned ? NAN : weights_[row], 1, 4);
-      ShiftSoftmax(call_, Shift(8 * row + LaneRow()), references_[row], weights_[row]);
+      references_[row] += LateShift(call_, Shift(8 * row + LaneRow()));
     }
     if (segment_.opens_item && segment_.closes_item && params_.out_aligned) {
       return call_.out.dtype == DType::kBf16 ? WriteOctets<Operand::kBf16>()

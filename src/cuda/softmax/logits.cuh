@@ -24,15 +24,9 @@ KVFOLD_DEVICE float Softcap(const AttendCall& call, float logit, float shift) {
   return CapOf(call) * Tanh(__fdividef(logit + shift, CapOf(call)));
 }
 
-// Without a softcap the shift moves all of a row's logits alike, so it waits for their softmax. A
-// shift of NaN stands for a bad balance.
-KVFOLD_DEVICE void ShiftSoftmax(const AttendCall& call, float shift, float& reference,
-                                float& weights) {
-  if (isnan(shift)) {
-    weights = NAN;
-  } else if (call.softcap == 0) {
-    reference += shift;
-  }
+// Without a softcap the shift moves all of a row's logits alike, so it waits for their softmax.
+KVFOLD_DEVICE float LateShift(const AttendCall& call, float shift) {
+  return call.softcap == 0 ? shift : 0;
 }
 
 // oracle[attend-alibi]: triton_attention_helpers.py:388-397
