@@ -2,6 +2,7 @@
 // builds its bytes in shared memory, and writes them out in aligned words.
 #include <bit>
 #include <cstdint>
+#include <initializer_list>
 
 #include "src/cuda/device/async.cuh"
 #include "src/cuda/device/balance.cuh"
@@ -36,18 +37,19 @@ KVFOLD_DEVICE void CopyOut(uint8_t* destination, uint32_t staging, int bytes, in
 }
 
 // On a multiprocessor: as many as leave each thread the registers that it needs.
-template <bool kMayBalance, Family... kFamilies>
-constexpr int kLeastBlocks = kMayBalance                                 ? 7
-                             : ((kFamilies == Family::kBlockInt) || ...) ? 9
-                                                                         : 10;
+constexpr int LeastBlocks(bool may_balance, std::initializer_list<Family> families) {
+  if (may_balance) return 7;
+  return *families.begin() == Family::kBlockInt ? 9 : 10;
+}
 
 // kSize is the most bytes of an input element. kDim is as for Encoder, and also promises aligned
 // rows and balance. kFamilies is empty, or the key's and the value's: without the other encoders, a
 // kernel fits the instruction cache.
 template <int kSize, int kDim, bool kMayBalance, Family... kFamilies>
-__global__
-__launch_bounds__(kStoreThreads, (kLeastBlocks<kMayBalance, kFamilies...>)) void StoreKernel(
-    const __grid_constant__ StoreParams params) {
+__global__ __launch_bounds__(
+    kStoreThreads,
+    (LeastBlocks(kMayBalance,
+                 {kFamilies...}))) void StoreKernel(const __grid_constant__ StoreParams params) {
   __shared__ uint4 staging_area[kStoreThreads / 2 * StagingBytes(2) / 16];
   static_assert(kStoreLaneDim == kPartDim);
   const StoreCall& call = params.call;
