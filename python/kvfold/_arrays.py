@@ -66,9 +66,8 @@ def without_gradient(result: Any, source: Any) -> Any:
 def held(array: Any) -> Any:
     """An array as a cache keeps it: as a tensor where torch can view it, for torch.compile."""
     if HAS_TORCH and isinstance(array, torch.Tensor):
-        return (
-            array.detach()
-        )  # Keeps the memory alive, even if the caller gives `array` other memory.
+        # The alias keeps the memory alive, even if the caller gives `array` other memory.
+        return array.detach()
     viewable = (
         HAS_TORCH
         and isinstance(array, np.ndarray)
