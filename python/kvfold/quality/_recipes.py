@@ -123,7 +123,7 @@ class Prompt:
 
     def as_upstream(self, format: str) -> Filled:
         cache, layers = KvfoldCache(self.config), []
-        is_hybrid = len(self._recorded) < len(cache)
+        is_hybrid = any(cache.is_linear)
         # oracle[plugin-boundary-layers]: config.py:204-212
         spared = _BOUNDARY_LAYERS if format in VLLM_PRESETS and not is_hybrid else 0
         for index, recorded in self._recorded.items():

@@ -98,6 +98,7 @@ def _replace(stock: Any, recipe: Recipe) -> Any:
         return KvfoldLayer(recipe, window=None)
     if type(stock) is DynamicSlidingWindowLayer:
         return KvfoldLayer(recipe, stock.sliding_window)
-    if type(stock) is LinearAttentionLayer:
+    # Later releases give a DummyLayer to each layer that reads another's keys.
+    if type(stock) is LinearAttentionLayer or type(stock).__name__ == "DummyLayer":
         return stock
     raise ValueError(f"config: kvfold cannot honour layers that need a {type(stock).__name__}")

@@ -225,7 +225,7 @@ class KvfoldLayer(CacheLayerMixin):
                 self._move_boundary(boundary)
             self._padding = self._padding_within(self._padding)
 
-    def activate_past_recording(self) -> None:
+    def activate_past_recording(self, **_: Any) -> None:
         """Keeps what a sliding window would let go of, until each next crop."""
         self._last_crop = self._columns
 

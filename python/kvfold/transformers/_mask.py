@@ -10,6 +10,7 @@ from transformers import masking_utils
 
 MaskFunction = Callable[..., Any]
 
+_ALL = slice(None)
 _AND_CODE = masking_utils.and_masks().__code__
 _WINDOW_CODE = masking_utils.sliding_window_overlay(1).__code__
 
@@ -25,6 +26,13 @@ class Mask:
     window: int | None
     uploads: dict[Hashable, Any] = field(default_factory=dict)
     """Lengths and offsets on the device, which the layers share."""
+
+    def __getitem__(self, index: object) -> "Mask":
+        """A model may keep only the last queries, which then still stand at the last columns."""
+        match index:
+            case (rows, heads, slice(stop=None, step=None), keys) if rows == heads == keys == _ALL:
+                return self
+        raise ValueError(f"attention_mask: kvfold cannot honour this model's slice {index} of it")
 
 
 def describe_mask(

@@ -58,6 +58,14 @@ def test_generate(kind, lengths, options):
     assert torch.equal(tokens, tiny_model(kind, "eager").generate(**options))
 
 
+def test_shared_layers_when_only_the_last_logits_are_kept():
+    inputs, model = prompts(400, 300), tiny_model("gemma4_text")
+    cache = KvfoldCache(model.config, "f16")
+    logits = model(**inputs, past_key_values=cache, logits_to_keep=2).logits
+    expected = tiny_model("gemma4_text", "eager")(**inputs).logits[:, -2:]
+    assert_rows_close(logits, expected, LOGIT_ERROR)
+
+
 def test_a_prompts_cache_can_be_copied_and_reused():
     inputs, model = prompts(400), tiny_model()
     cache = KvfoldCache(model.config)

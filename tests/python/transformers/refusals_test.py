@@ -62,7 +62,7 @@ def test_another_attention_cannot_read_the_cache(attention):
 
 
 def test_other_masks():
-    with pytest.raises(ValueError, match="packed_sequence_mask_function"):
+    with pytest.raises(ValueError, match=r"cannot honour this model's \w*packed_sequence"):
         tiny_model()(tensor([[1, 2, 3, 4]]), position_ids=tensor([[0, 1, 0, 1]]), use_cache=False)
     with pytest.raises(ValueError, match="bidirectional"):
         tiny_model(is_causal=False)(**prompts(5))
