@@ -11,8 +11,8 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 import kvfold
 from kvfold.quality._measure import measure
-from kvfold.quality._recipes import VLLM_PRESETS
 from kvfold.quality._report import Report
+from kvfold.vllm.formats import PRESETS
 
 _DEFAULT_CONTEXT = 8192
 # Four times the most tokens that KvfoldCache keeps exact.
@@ -102,7 +102,9 @@ def _run(options: argparse.Namespace) -> None:
 
 def main(arguments: Sequence[str] | None = None) -> None:
     parser = _parser()
-    parser.set_defaults(text=Path(__file__).with_name("beagle.txt"), formats=["fp8", *VLLM_PRESETS])
+    parser.set_defaults(
+        text=Path(__file__).with_name("beagle.txt"), formats=["fp8", *reversed(PRESETS)]
+    )
     try:
         _run(parser.parse_args(arguments))
     except (OSError, RuntimeError, ValueError) as error:

@@ -11,11 +11,11 @@ from transformers.cache_utils import DynamicLayer
 
 from kvfold import PagedCache, pair_name, slot_bytes
 from kvfold.transformers import KvfoldCache
-from kvfold.transformers._exact import ExactTokens
+from kvfold.transformers._exact import ExactTokens, plain_codec
 from kvfold.transformers._layer import KvfoldLayer
 from kvfold.transformers._view import View
+from kvfold.vllm.formats import is_preset
 
-VLLM_PRESETS = tuple(f"turboquant_{name}" for name in ("k8v4", "4bit_nc", "k3v4_nc", "3bit_nc"))
 _QUERY_STRIDE = 16
 _BOUNDARY_LAYERS = 2
 
@@ -125,11 +125,10 @@ class Prompt:
         cache, layers = KvfoldCache(self.config), []
         is_hybrid = any(cache.is_linear)
         # oracle[plugin-boundary-layers]: config.py:204-212
-        spared = _BOUNDARY_LAYERS if format in VLLM_PRESETS and not is_hybrid else 0
+        spared = _BOUNDARY_LAYERS if is_preset(format) and not is_hybrid else 0
         for index, recorded in self._recorded.items():
             keys, values = recorded.states()
-            plain = "bf16" if keys.dtype == torch.bfloat16 else "f16"
-            name = format if spared <= index < len(cache) - spared else plain
+            name = format if spared <= index < len(cache) - spared else plain_codec(keys.dtype)
             layers.append(_UpstreamLayer(name, recorded.window, self.context))
             layers[-1].update(keys, values)
             cache.layers[index] = layers[-1]

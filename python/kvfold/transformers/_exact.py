@@ -10,6 +10,11 @@ from kvfold import PagedCache
 _CODECS = {torch.float16: "f16", torch.bfloat16: "bf16"}
 
 
+def plain_codec(dtype: torch.dtype) -> str:
+    """The 16-bit codec that is nearest to a model's own numbers."""
+    return _CODECS.get(dtype, "f16")
+
+
 class ExactTokens:
     """`keys` and `values` are dense [batch, capacity, kv_heads, head_dim]."""
 

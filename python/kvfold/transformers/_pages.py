@@ -42,17 +42,18 @@ class RowPages:
         pages = RowPages.empty(choice, shape, self.memory.device)
         for row, tokens in enumerate(kept):
             if choice is self.choice:
-                pages.memory[row, :, : len(tokens)] = self.memory[
-                    row, :, tokens.start : tokens.stop
-                ]
-                continue
-            for start in range(0, len(tokens), _RECODED_TOKENS):
-                part = torch.tensor(
-                    tokens[start : start + _RECODED_TOKENS], device=self.memory.device
-                )
-                keys, values = self.cache.load(row * self.cache.page_size + part)
-                pages.cache.store(keys, values, row * pages.cache.page_size + part - tokens.start)
+                source = self.memory[row, :, tokens.start : tokens.stop]
+                pages.memory[row, :, : len(tokens)] = source
+            else:
+                self._recode(row, tokens, pages.cache)
         return pages
+
+    def _recode(self, row: int, tokens: range, target: PagedCache) -> None:
+        for start in range(tokens.start, tokens.stop, _RECODED_TOKENS):
+            stop = min(start + _RECODED_TOKENS, tokens.stop)
+            part = torch.arange(start, stop, device=self.memory.device)
+            keys, values = self.cache.load(row * self.cache.page_size + part)
+            target.store(keys, values, row * target.page_size + part - tokens.start)
 
     def store(self, keys: torch.Tensor, values: torch.Tensor, offsets: torch.Tensor) -> None:
         """Puts each row's token i at offsets[row, i] of its page, unless that is negative."""

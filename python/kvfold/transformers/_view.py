@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, NoReturn
 import torch
 
 from kvfold import ExactTail, PagedCache
-from kvfold.transformers._exact import ExactTokens
+from kvfold.transformers._exact import ExactTokens, plain_codec
 from kvfold.transformers._mask import Mask
 
 NewTokens = tuple[torch.Tensor, torch.Tensor]
@@ -122,8 +122,7 @@ def _misuse(operation: str) -> str:
 
 def no_pages(keys: torch.Tensor) -> PagedCache:
     """Stands in until a token of these [batch, tokens, kv_heads, head_dim] keys is packed."""
-    format = "bf16" if keys.dtype == torch.bfloat16 else "f16"
-    return _unused_cache(format, keys.shape[2], keys.shape[3], keys.device)
+    return _unused_cache(plain_codec(keys.dtype), keys.shape[2], keys.shape[3], keys.device)
 
 
 @functools.cache
