@@ -149,6 +149,7 @@ class BenchTable {
         {"time_over_parts", OrNull(over_parts), heading_if(has_parts_, "of parts"),
          Fixed(over_parts, 2, "x")},
         {"bytes", result.bytes},
+        {"workspace_bytes", result.workspace_bytes},
         {"copies", int64_t{result.rotation.copies}},
         {"cold", result.rotation.cold},
         {"output_ok", result.check.ok()},

@@ -16,8 +16,10 @@
 namespace kvfold::cli {
 namespace {
 
-// A replay costs a few microseconds of its own, so it should last about a thousand times that.
-constexpr double kReplayMicroseconds = 4000;
+// A replay costs a few microseconds of its own, so it should last hundreds of times that.
+constexpr double kShortestReplayMicroseconds = 1000;
+constexpr double kLongestReplayMicroseconds = 4000;  // Unless one rotation takes more.
+constexpr double kReplaysWanted = 10;
 constexpr double kMostCallsPerReplay = 400;  // Unless one rotation takes more.
 constexpr double kMostReplays = 10000;
 
@@ -73,20 +75,22 @@ class CudaRig final : public Rig {
 
   absl::StatusOr<std::vector<double>> Sample(int copies, double seconds, Call call) override {
     // Plain calls first: they load the kernels, and bound a call's time from above.
-    KVFOLD_ASSIGN_OR_RETURN(const double at_most, TimeOnce([&] { return call(0); }));
-    const double wanted = std::clamp(kReplayMicroseconds / at_most, 1.0, kMostCallsPerReplay);
+    KVFOLD_ASSIGN_OR_RETURN(const std::vector<double> plain, TimeEach(1, [&] { return call(0); }));
+    const double replay_microseconds = std::clamp(
+        seconds * 1e6 / kReplaysWanted, kShortestReplayMicroseconds, kLongestReplayMicroseconds);
+    const double wanted = std::clamp(replay_microseconds / plain[0], 1.0, kMostCallsPerReplay);
     const int calls = RoundUp(static_cast<int>(wanted), copies);
 
     KVFOLD_ASSIGN_OR_RETURN(const Owned<cudaGraphExec_t> graph, Capture(calls, copies, call));
     const auto replay = [&] {
       return Check(cudaGraphLaunch(graph.get(), stream_.get()), "replay");
     };
-    KVFOLD_ASSIGN_OR_RETURN(const double per_replay, TimeOnce(replay));
-    const double replays =
-        std::clamp<double>(seconds * 1e6 / per_replay, kLeastSamples, kMostReplays);
-
-    KVFOLD_ASSIGN_OR_RETURN(std::vector<double> samples,
-                            TimeEach(static_cast<int>(replays), replay));
+    KVFOLD_ASSIGN_OR_RETURN(std::vector<double> samples, TimeEach(kLeastSamples, replay));
+    const double replays = std::min(seconds * 1e6 / samples.back(), kMostReplays);
+    if (const int missing = static_cast<int>(replays) - kLeastSamples; missing > 0) {
+      KVFOLD_ASSIGN_OR_RETURN(const std::vector<double> more, TimeEach(missing, replay));
+      samples.insert(samples.end(), more.begin(), more.end());
+    }
     for (double& sample : samples) sample /= calls;
     return samples;
   }
@@ -126,11 +130,6 @@ class CudaRig final : public Rig {
       microseconds.push_back(milliseconds * 1e3);
     }
     return microseconds;
-  }
-
-  absl::StatusOr<double> TimeOnce(absl::FunctionRef<absl::Status()> run) {
-    KVFOLD_ASSIGN_OR_RETURN(const std::vector<double> microseconds, TimeEach(1, run));
-    return microseconds.front();
   }
 
   Owned<cudaStream_t> stream_;

@@ -33,6 +33,7 @@ struct Measurement {
   double microseconds = 0;
   double floor_microseconds = 0;
   int64_t bytes = 0;  // What one call must move.
+  int64_t workspace_bytes = 0;
   double flops = 0;
   Rotation rotation = {};
   std::string kernel;

@@ -203,6 +203,7 @@ absl::StatusOr<Measurement> MeasureAttend(Rig& rig, const BenchCase& bench, doub
   }
   KVFOLD_ASSIGN_OR_RETURN(Context context, arena.MakeContext());
   KVFOLD_ASSIGN_OR_RETURN(result.kernel, arena.PrepareAttend(pool.view(0), args, context));
+  if (context.workspace.has_value()) result.workspace_bytes = context.workspace->shape[0];
 
   const auto attend = [&](int copy) {
     if (!windows.empty()) args.tail = windows[copy];

@@ -77,7 +77,7 @@ void Tell(std::string_view message) {
 }
 
 void Report::Say(std::string_view line) const {
-  if (!json_) WriteLine(stdout, Printable(line));
+  if (style_ == Style::kTable) WriteLine(stdout, Printable(line));
 }
 
 void Report::AddFact(std::string key, Value value) {
@@ -100,11 +100,12 @@ void Report::PrintJson() const {
   object["rows"] = Json::array();
   for (const std::vector<Field>& row : rows_) object["rows"].push_back(ToJson(row));
   object["errors"] = errors_;
-  WriteLine(stdout, object.dump(2, ' ', /*ensure_ascii=*/false, Json::error_handler_t::replace));
+  WriteLine(stdout, object.dump(style_ == Style::kJsonLine ? -1 : 2, ' ', /*ensure_ascii=*/false,
+                                Json::error_handler_t::replace));
 }
 
 absl::Status Report::Finish() const {
-  if (json_) PrintJson();
+  if (style_ != Style::kTable) PrintJson();
   if (std::ferror(stdout) != 0) return absl::DataLossError("could not write the output");
   if (errors_.empty()) return absl::OkStatus();
   return absl::AbortedError(absl::StrCat(errors_.size(), " of the cases failed"));

@@ -38,7 +38,9 @@ std::string Printable(std::string_view text);
 
 class Report {
  public:
-  explicit Report(bool json) : json_(json) {}
+  enum class Style : uint8_t { kTable, kJson, kJsonLine };
+
+  explicit Report(Style style) : style_(style) {}
 
   // A line of the text output only.
   void Say(std::string_view line) const;
@@ -54,7 +56,7 @@ class Report {
  private:
   void PrintJson() const;
 
-  bool json_;
+  Style style_;
   std::vector<Field> facts_;
   std::vector<std::vector<Field>> rows_;
   std::vector<std::string> errors_;

@@ -95,6 +95,16 @@ def test_a_case_that_cannot_fit_fails_alone():
     assert (len(printed["errors"]), len(printed["rows"])) == (1, 1)
 
 
+def test_each_line_of_a_file_replaces_options_and_fails_alone():
+    lines = "-s 1x16 -f q4_0  # A comment.\r\n\n--sise 1x8\r-s 8k\n--op store --tokens 3\n"
+    result = run(*SMALL, "--no-baseline", "--json", "--cases", "-", input=lines)
+    first, misspelt, wrong, last = map(json.loads, result.stdout.splitlines())
+    assert first["options"] == "-s 1x16 -f q4_0"
+    assert [row["format"] for row in first["rows"] + last["rows"]] == ["q4_0", "turboquant_k8v4"]
+    assert "--sise" in misspelt["errors"][0] and "BATCHxCONTEXT" in wrong["errors"][0]
+    assert result.returncode == 1 and "2 of the lines failed" in result.stderr
+
+
 @pytest.mark.parametrize(
     ("words", "cause"),
     [
@@ -113,6 +123,9 @@ def test_a_case_that_cannot_fit_fails_alone():
         ("--op store --size 1x8k", "from --tokens"),
         ("--seconds nan", "from 0 to 3600"),
         ("--tokens 64", "is for --op store"),
+        ("--cases absent.txt", "cannot read absent.txt"),
+        ("--cases /dev/null", "has no cases"),
+        ("--cases .", "cannot read ."),
     ],
 )
 def test_names_a_bad_argument(words, cause):
