@@ -36,11 +36,7 @@ absl::Status CheckQueries(const CacheView& cache, const AttendArgs& args) {
                   {{"tokens", 0, kMaxTokensPerCall}, {"query_heads", 1, kMaxHeads}, dim}));
   const Axis tokens = {"tokens", args.queries.shape[0]};
   const Axis heads = {"query_heads", args.queries.shape[1]};
-  if (heads.most % cache.num_kv_heads() != 0) {
-    return BadArgument("queries", "has ", heads.most,
-                       " heads, which is no multiple of the cache's ", cache.num_kv_heads(),
-                       " KV heads");
-  }
+  KVFOLD_RETURN_IF_ERROR(CheckQueryHeads(heads.most, cache.num_kv_heads()));
   KVFOLD_RETURN_IF_ERROR(CheckOutput("out", args.out, device, kFloatTypes, {tokens, heads, dim}));
   if (args.out.data == args.queries.data && tokens.most > 0) {
     return BadArgument("out", "is the same memory as queries");
@@ -91,9 +87,7 @@ absl::Status CheckTail(const CacheView& cache, const AttendArgs& args, const Exa
 }
 
 absl::Status CheckOptions(const AttendArgs& args) {
-  if (args.scale.has_value() && !std::isfinite(*args.scale)) {
-    return BadArgument("scale", "is ", *args.scale, ", but must be finite");
-  }
+  KVFOLD_RETURN_IF_ERROR(CheckLogitScale(args.scale));
   if (args.softcap.has_value() && !(std::isnormal(*args.softcap) && *args.softcap > 0)) {
     return BadArgument("softcap", "is ", *args.softcap,
                        ", but must be positive and finite; leave it out for none");

@@ -35,9 +35,7 @@ absl::Status CheckSamples(const ConstTensor& keys, const ConstTensor& queries) {
   KVFOLD_RETURN_IF_ERROR(
       CheckTensor("queries", queries, kCpu, kFloatTypes,
                   {tokens, {"query_heads", 1, kMaxHeads}, {"head_dim", keys.shape[2]}}));
-  if (queries.shape[1] % keys.shape[1] == 0) return absl::OkStatus();
-  return BadArgument("queries", "has ", queries.shape[1], " heads, which is no multiple of the ",
-                     keys.shape[1], " heads of the keys");
+  return CheckQueryHeads(queries.shape[1], keys.shape[1]);
 }
 
 // The rows of a tensor that belong to one KV head.
@@ -169,9 +167,7 @@ absl::StatusOr<float> LogitNoise(Format format, const ConstTensor& keys, const C
                                  const std::optional<KeyBalance>& balance,
                                  std::optional<float> scale) {
   KVFOLD_RETURN_IF_ERROR(CheckSamples(keys, queries));
-  if (scale.has_value() && !std::isfinite(*scale)) {
-    return BadArgument("scale", "is ", *scale, ", but must be finite");
-  }
+  KVFOLD_RETURN_IF_ERROR(CheckLogitScale(scale));
   KVFOLD_ASSIGN_OR_RETURN(const std::vector<float> loaded, RoundTrip(format, keys, balance));
   const int64_t heads = keys.shape[1];
   const int64_t dim = keys.shape[2];

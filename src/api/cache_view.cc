@@ -11,12 +11,6 @@
 namespace kvfold {
 namespace {
 
-absl::Status CheckHeadDim(int head_dim) {
-  if (head_dim >= kMinHeadDim && head_dim <= kMaxHeadDim) return absl::OkStatus();
-  return BadArgument("head_dim", "is ", head_dim, ", but must be from ", kMinHeadDim,
-                     " to the limit of ", kMaxHeadDim);
-}
-
 absl::Status CheckPages(std::string_view name, const Tensor& pages, const Axis& bytes) {
   return CheckOutput(name, pages, pages.device, {DType::kU8},
                      {{"pages", 1, kMaxPages},

@@ -1,11 +1,13 @@
 #include "src/api/tensor_checks.h"
 
 #include <algorithm>
+#include <cmath>
 #include <cstdint>
 #include <string>
 #include <string_view>
 
 #include "absl/strings/str_join.h"
+#include "kvfold/limits.h"
 #include "src/core/status_macros.h"
 
 namespace kvfold {
@@ -107,6 +109,23 @@ absl::Status CheckOutput(std::string_view name, const Tensor& tensor, Device dev
     return BadStrides(name, tensor, "so its elements overlap");
   }
   return absl::OkStatus();
+}
+
+absl::Status CheckHeadDim(int64_t head_dim) {
+  if (head_dim >= kMinHeadDim && head_dim <= kMaxHeadDim) return absl::OkStatus();
+  return BadArgument("head_dim", "is ", head_dim, ", but must be from ", kMinHeadDim,
+                     " to the limit of ", kMaxHeadDim);
+}
+
+absl::Status CheckQueryHeads(int64_t query_heads, int64_t kv_heads) {
+  if (query_heads % kv_heads == 0) return absl::OkStatus();
+  return BadArgument("queries", "has ", query_heads, " heads, which is no multiple of the ",
+                     kv_heads, " KV heads");
+}
+
+absl::Status CheckLogitScale(std::optional<float> scale) {
+  if (!scale.has_value() || std::isfinite(*scale)) return absl::OkStatus();
+  return BadArgument("scale", "is ", *scale, ", but must be finite");
 }
 
 }  // namespace kvfold

@@ -1,10 +1,11 @@
-// Checks of one tensor argument. Every error starts with the argument's name.
+// The checks of arguments that several calls share. Every error starts with the argument's name.
 #ifndef SRC_API_TENSOR_CHECKS_H_
 #define SRC_API_TENSOR_CHECKS_H_
 
 #include <array>
 #include <cstdint>
 #include <initializer_list>
+#include <optional>
 #include <string_view>
 
 #include "absl/status/status.h"
@@ -38,6 +39,10 @@ absl::Status CheckTensor(std::string_view name, const ConstTensor& tensor, Devic
 // CheckTensor for a tensor that is written, so no two of its elements may overlap.
 absl::Status CheckOutput(std::string_view name, const Tensor& tensor, Device device,
                          absl::Span<const DType> dtypes, std::initializer_list<Axis> axes);
+
+absl::Status CheckHeadDim(int64_t head_dim);
+absl::Status CheckQueryHeads(int64_t query_heads, int64_t kv_heads);
+absl::Status CheckLogitScale(std::optional<float> scale);
 
 }  // namespace kvfold
 

@@ -6,7 +6,6 @@
 #include <optional>
 #include <string_view>
 
-#include "kvfold/limits.h"
 #include "src/api/tensor_checks.h"
 
 namespace kvfold::c_api {
@@ -32,11 +31,6 @@ bool IsLeftOut(const kvfold_tensor& tensor) {
 
 absl::Status CheckNotNull(std::string_view name, const void* pointer) {
   return pointer == nullptr ? BadArgument(name, "is a null pointer") : absl::OkStatus();
-}
-
-absl::StatusOr<int> ToHeadDim(int64_t head_dim) {
-  if (head_dim >= kMinHeadDim && head_dim <= kMaxHeadDim) return static_cast<int>(head_dim);
-  return BadArgument("head_dim", "is ", head_dim, ", not from ", kMinHeadDim, " to ", kMaxHeadDim);
 }
 
 absl::StatusOr<Format> ToFormat(const char* format) {

@@ -21,7 +21,6 @@ namespace kvfold::c_api {
 
 absl::Status CheckNotNull(std::string_view name, const void* pointer);
 
-absl::StatusOr<int> ToHeadDim(int64_t head_dim);
 absl::StatusOr<Format> ToFormat(const char* format);
 absl::StatusOr<Device> ToDevice(std::string_view name, kvfold_device device);
 absl::StatusOr<Tensor> ToTensor(std::string_view name, const kvfold_tensor* tensor);

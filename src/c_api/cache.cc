@@ -14,7 +14,8 @@ namespace {
 
 absl::StatusOr<CacheView> WrapMemory(const kvfold_cache_args& args) {
   KVFOLD_ASSIGN_OR_RETURN(const Format format, ToFormat(args.format));
-  KVFOLD_ASSIGN_OR_RETURN(const int head_dim, ToHeadDim(args.head_dim));
+  KVFOLD_RETURN_IF_ERROR(CheckHeadDim(args.head_dim));
+  const auto head_dim = static_cast<int>(args.head_dim);
   KVFOLD_ASSIGN_OR_RETURN(const auto pages, ToOptional("pages", args.pages));
   KVFOLD_ASSIGN_OR_RETURN(const auto keys, ToOptional("keys", args.keys));
   KVFOLD_ASSIGN_OR_RETURN(const auto values, ToOptional("values", args.values));

@@ -5,6 +5,7 @@
 #include "kvfold/format.h"
 #include "kvfold/kvfold.h"
 #include "kvfold/limits.h"
+#include "src/api/tensor_checks.h"
 #include "src/c_api/arguments.h"
 #include "src/c_api/errors.h"
 #include "src/core/status_macros.h"
@@ -27,7 +28,7 @@ const char* NameAt(const auto& table, size_t index) {
 absl::Status DescribeCodec(const char* name, int head_dim, kvfold_codec_info* info) {
   KVFOLD_RETURN_IF_ERROR(ClearOutputStruct("info", info));
   KVFOLD_RETURN_IF_ERROR(CheckNotNull("codec", name));
-  KVFOLD_RETURN_IF_ERROR(ToHeadDim(head_dim).status());
+  KVFOLD_RETURN_IF_ERROR(CheckHeadDim(head_dim));
   KVFOLD_ASSIGN_OR_RETURN(const Codec codec, Codec::Parse(name));
   info->bytes = codec.Bytes(head_dim);
   info->encodes_keys = codec.encodes_keys();
@@ -38,7 +39,7 @@ absl::Status DescribeCodec(const char* name, int head_dim, kvfold_codec_info* in
 
 absl::Status DescribeFormat(const char* name, int head_dim, kvfold_format_info* info) {
   KVFOLD_RETURN_IF_ERROR(ClearOutputStruct("info", info));
-  KVFOLD_RETURN_IF_ERROR(ToHeadDim(head_dim).status());
+  KVFOLD_RETURN_IF_ERROR(CheckHeadDim(head_dim));
   KVFOLD_ASSIGN_OR_RETURN(const Format format, ToFormat(name));
   CopyText(format.Name(), info->name);
   info->key_codec = kvfold_codec_name(format.key().index());
