@@ -58,9 +58,19 @@ def gpu_index(device: Device) -> int | None:
     return torch.cuda.current_device() if HAS_TORCH and torch.cuda.is_available() else 0
 
 
+def source_of_gradient(*inputs: Any) -> Any:
+    """The first of a call's inputs that requires gradients, or None."""
+    for array in inputs:
+        if array is not None and getattr(array, "requires_grad", False):
+            return array
+    return None
+
+
 def without_gradient(result: Any, source: Any) -> Any:
     """Takes a `source` that requires gradients."""
-    return result if is_compiling() else _torch_arrays.refuse_backward(result, source)
+    if is_compiling() or not isinstance(result, torch.Tensor):
+        return result
+    return _torch_arrays.refuse_backward(result, source)
 
 
 def held(array: Any) -> Any:

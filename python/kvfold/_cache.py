@@ -13,6 +13,7 @@ from kvfold._arrays import (
     is_compiling,
     kind_of,
     kind_on,
+    source_of_gradient,
     without_gradient,
 )
 from kvfold._balance import KeyBalance
@@ -20,6 +21,7 @@ from kvfold._functions import device_name, slot_bytes
 from kvfold._library import BoundFunctions, call, native
 
 _NO_TAIL = (None, None, None)
+_BOUND_ATTRIBUTES = ("format", "head_dim", "pages", "values")
 
 
 class ExactTail(NamedTuple):
@@ -120,6 +122,12 @@ class PagedCache:
             call_operator(name, self._arguments + arguments)
         else:
             call(name, arguments, self._functions[name])
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        # The calls would go on using the old one.
+        if name in _BOUND_ATTRIBUTES and getattr(self, name, value) is not value:
+            raise AttributeError(f"{name}: cannot be replaced. Write into the cache, or wrap anew")
+        super().__setattr__(name, value)
 
     # A copy of a held view would no longer share memory with the copy of its array.
     def __getstate__(self) -> dict[str, Any]:
@@ -226,8 +234,8 @@ class PagedCache:
             sinks, alibi, tail_keys, tail_values, tail_starts,
         )  # fmt: skip
         self._call("attend", arguments)
-        if getattr(q, "requires_grad", False):
-            out = without_gradient(out, q)
+        if (source := source_of_gradient(q, tail_keys, tail_values, sinks, alibi)) is not None:
+            out, lse = without_gradient(out, source), without_gradient(lse, source)
         return (out, lse) if return_lse else out
 
     def check(self) -> None:

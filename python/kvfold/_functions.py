@@ -7,6 +7,7 @@ from kvfold._arrays import (
     gpu_index,
     is_compiling,
     kind_of,
+    source_of_gradient,
     without_gradient,
 )
 from kvfold._library import call, native
@@ -26,8 +27,8 @@ def merge(
     kind = kind_of("out_a", out_a)
     out, lse = kind.empty_like(out_a), kind.empty_floats(out_a, out_a.shape[:2])
     (call_operator if is_compiling() else call)("merge", (out_a, lse_a, out_b, lse_b, out, lse))
-    if getattr(out_a, "requires_grad", False):
-        out = without_gradient(out, out_a)
+    if (source := source_of_gradient(out_a, lse_a, out_b, lse_b)) is not None:
+        out, lse = without_gradient(out, source), without_gradient(lse, source)
     return out, lse
 
 

@@ -92,3 +92,29 @@ def test_backward_is_refused():
     assert torch.equal(out, problem.attend())
     with pytest.raises(NotImplementedError, match="no gradients"):
         (out + q).sum().backward()
+
+
+def test_backward_is_refused_whichever_input_and_result_it_passes():
+    problem = Problem()
+    out, lse = problem.attend(return_lse=True)
+    tail = problem.k[: len(problem.q)]
+    calls = [
+        (problem.q, lambda x: problem.attend(q=x, return_lse=True)),
+        (lse[0], lambda x: problem.attend(sinks=x, return_lse=True)),
+        (tail, lambda x: problem.attend(tail=kvfold.ExactTail(tail, x), return_lse=True)),
+        (out, lambda x: kvfold.merge(out, lse, x, lse)),
+        (lse, lambda x: kvfold.merge(out, x, out, lse)),
+    ]
+    for array, call in calls:
+        source = array.clone().requires_grad_()
+        for result in call(source):
+            with pytest.raises(NotImplementedError, match="no gradients"):
+                (result.sum() + source.sum()).backward()
+
+
+@pytest.mark.parametrize("name", ["format", "head_dim", "pages", "values"])
+def test_what_a_cache_wraps_cannot_be_replaced(name):
+    cache = Problem().cache
+    setattr(cache, name, getattr(cache, name))  # As `cache.pages |= mask` does.
+    with pytest.raises(AttributeError, match=f"^{name}: "):
+        setattr(cache, name, object())
