@@ -1,19 +1,19 @@
 """cuda_library: one nvcc action per source, with no relocatable device code."""
 
-load("@toolchain//:paths.bzl", "GCC_PREFIX", "PREFIX")
-load(":flags.bzl", "CXX_STANDARD", "HOST_FLAGS")
+load("@toolchain//:paths.bzl", "CUDA_PREFIX")
+load(":flags.bzl", "CUDA_STANDARD", "HOST_FLAGS")
 
 _ArchsInfo = provider("The architectures to compile for.", fields = ["gencode_flags"])
 
 _NVCC_FLAGS = [
-    CXX_STANDARD,
+    CUDA_STANDARD,
     "-O3",
     "-DNDEBUG",
     "-Werror=all-warnings",
     "--expt-relaxed-constexpr",
     "--compress-mode=size",
     "--threads=2",
-    "--compiler-bindir=" + GCC_PREFIX + "g++",
+    "--compiler-bindir=" + CUDA_PREFIX + "/bin/x86_64-conda-linux-gnu-g++",
     "--compiler-options=" + ",".join(HOST_FLAGS + ["-fPIC"]),
 ]
 
@@ -63,7 +63,7 @@ def _cuda_objects_impl(ctx):
         args.add_all(["-Xcudafe=--orig_src_path_name=" + src.path, "-frandom-seed=" + src.path])
         args.add_all(ctx.attr.copts + ["-c", src, "-o", output])
         ctx.actions.run(
-            executable = PREFIX + "/bin/nvcc",
+            executable = CUDA_PREFIX + "/bin/nvcc",
             arguments = [args],
             inputs = depset([src], transitive = [context.headers]),
             outputs = [output],

@@ -1,6 +1,10 @@
 """Compiler flags shared by GCC and nvcc's host pass."""
 
-CXX_STANDARD = "-std=c++20"
+C_STANDARD = "-std=c23"
+CXX_STANDARD = "-std=c++23"
+
+# The newest that nvcc has. Headers that .cu files include must keep to it.
+CUDA_STANDARD = "-std=c++20"
 
 HOST_FLAGS = [
     "-Wall",

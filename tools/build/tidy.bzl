@@ -1,8 +1,8 @@
 """clang-tidy as an aspect over C, C++ and CUDA sources. It builds none of them."""
 
-load("@toolchain//:paths.bzl", "PREFIX")
+load("@toolchain//:paths.bzl", "CUDA_PREFIX", "PREFIX")
 load(":cuda.bzl", "add_preprocessor_args")
-load(":flags.bzl", "CXX_STANDARD")
+load(":flags.bzl", "CUDA_STANDARD", "CXX_STANDARD", "C_STANDARD")
 
 _CLANG_FLAGS = [
     "--target=x86_64-conda-linux-gnu",
@@ -11,15 +11,16 @@ _CLANG_FLAGS = [
 ]
 
 _LANGUAGE_FLAGS = {
-    "c": ["-std=c99"],
+    "c": [C_STANDARD],
     # Highway code is checked once, as AVX2, and not for each of its targets.
     "cc": [CXX_STANDARD, "-march=skylake", "-DHWY_COMPILE_ONLY_STATIC"],
     "cu": [
-        CXX_STANDARD,
+        CUDA_STANDARD,
+        "--gcc-toolchain=" + CUDA_PREFIX,
         "-xcuda",
         "--cuda-host-only",
         "--cuda-gpu-arch=sm_90a",
-        "--cuda-path=" + PREFIX + "/targets/x86_64-linux",
+        "--cuda-path=" + CUDA_PREFIX + "/targets/x86_64-linux",
         "-nocudalib",
         "-Wno-unknown-cuda-version",
     ],

@@ -2,14 +2,15 @@
 
 _LINKS = {
     "cli11/CLI": "include/CLI",
-    "cuda/include": "targets/x86_64-linux/include",
-    "cuda/libcudart_static.a": "targets/x86_64-linux/lib/libcudart_static.a",
+    "cuda/include": "cuda/targets/x86_64-linux/include",
+    "cuda/libcudart_static.a": "cuda/targets/x86_64-linux/lib/libcudart_static.a",
     "json/nlohmann": "include/nlohmann",
 }
 
 _PATHS = '''\
 PREFIX = "{prefix}"
 GCC_PREFIX = PREFIX + "/bin/x86_64-conda-linux-gnu-"
+CUDA_PREFIX = PREFIX + "/cuda"
 '''
 
 def _toolchain_repository_impl(ctx):
