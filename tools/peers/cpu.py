@@ -81,7 +81,7 @@ def time_torch(problem: Problem, dtype: str) -> Times:
         yield name, problem.median(lambda: sdpa(grouped, k, v))
 
 
-class _InitParams(ctypes.Structure):
+class InitParams(ctypes.Structure):
     _fields_ = (("size", ctypes.c_size_t), ("buffer", ctypes.c_void_p), ("no_alloc", ctypes.c_bool))
 
 
@@ -118,7 +118,7 @@ class Ggml:
         """It gets no mask, and turbo types skip the rotations that llama.cpp adds around it."""
         q, cache = problem.random_queries(), problem.random_cache()
         size = 4 * q.nbytes + 2 * cache.nbytes + (1 << 28)
-        context = self._call("init", _InitParams(size, None, False))
+        context = self._call("init", InitParams(size, None, False))
         inputs = [self._tensor(context, "f32", q)]
         inputs += [self._tensor(context, type_name, cache) for _ in "kv"]
         scalars = map(ctypes.c_float, (problem.head_dim**-0.5, 0, 0))

@@ -1,4 +1,4 @@
-"""Times kvfold's GPU kernels beside cuDNN, FlashAttention-2, vLLM and llama.cpp, in one run."""
+"""Times kvfold's GPU kernels beside cuDNN, FlashAttention-2, FlashInfer, vLLM and llama.cpp."""
 
 import argparse
 import json
@@ -13,7 +13,7 @@ from tools.peers.gpu.cases import Work
 from tools.peers.gpu.ours import time_ours
 from tools.peers.gpu.workers import time_peers
 
-_PACKAGES = ("torch", "triton", "nvidia-cudnn-cu12", "nvidia-cudnn-cu13")
+_PACKAGES = ("torch", "triton", "flashinfer-python", "nvidia-cudnn-cu12", "nvidia-cudnn-cu13")
 
 
 def _existing(text: str) -> Path:
@@ -25,7 +25,10 @@ def _existing(text: str) -> Path:
 def _parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python3 -m tools.peers.gpu", description=__doc__)
     parser.add_argument("--kvfold", type=_existing, required=True, help="the kvfold command")
-    parser.add_argument("--vllm", type=_existing, help="vLLM's source tree")
+    parser.add_argument("--flashinfer", action="store_true", help="time the installed FlashInfer")
+    parser.add_argument(
+        "--vllm", type=_existing, nargs="+", action="extend", default=[], help="vLLM's source trees"
+    )
     parser.add_argument("--ggml", type=_existing, help="the fork's libggml-cuda.so, at the pin")
     works = get_args(Work)
     parser.add_argument("--work", nargs="+", choices=works, default=works, help="default: all")
@@ -36,6 +39,8 @@ def _parse_arguments() -> argparse.Namespace:
         parser.error(f"{args.json.parent} is not a folder")
     if not args.timeout > 0:
         parser.error("--timeout must be positive")
+    if len({tree.name for tree in args.vllm}) < len(args.vllm):
+        parser.error("--vllm: the folders' names must differ, since they label the rows")
     if not args.vllm and set(args.work) == {"store"}:
         parser.error("only vLLM has a store to compare with: give --vllm")
     return args
@@ -45,7 +50,7 @@ def main() -> None:
     args = _parse_arguments()
     entrants = [
         replace(entrant, tasks=tasks)
-        for entrant in lineup.entrants(args.vllm, args.ggml)
+        for entrant in lineup.entrants(args.flashinfer, args.vllm, args.ggml)
         if (tasks := [task for task in entrant.tasks if task.case.work in args.work])
     ]
     print("compiling the peers", file=sys.stderr)

@@ -48,7 +48,7 @@ class _Cuda(cpu.Ggml):
             raise OSError("ggml found no GPU")
 
     def new_context(self, cleanup: ExitStack) -> int:
-        context = self._call("init", cpu._InitParams(_CONTEXT_BYTES, None, True))
+        context = self._call("init", cpu.InitParams(_CONTEXT_BYTES, None, True))
         cleanup.callback(self._call, "free", context)
         return context
 

@@ -98,20 +98,22 @@ def fake_command(folder, body):
 
 
 def test_our_rows_survive_a_failing_case_but_a_wrong_output_has_no_time(tmp_path):
-    good = {"size": "1x8k", "format": SHORT.format, "time_us": 9.0, "output_ok": True}
-    rows = [good, good | {"size": "1x32k", "output_ok": False}]
-    printed = json.dumps({"processor": "a GPU", "rows": rows, "errors": ["not finite"]})
-    command = fake_command(tmp_path, f"echo '{printed}'; exit 1")
-    assert time_ours(command, [SHORT, LONG], 30) == Ours("a GPU", {SHORT: good}, ["not finite"])
+    def printed(size, ok, errors):
+        facts = {"options": f"--format={SHORT.format} --size={size}", "processor": "a GPU"}
+        return json.dumps(facts | {"rows": [{"output_ok": ok}], "errors": errors})
+
+    body = f"echo '{printed('1x8k', True, [])}\n{printed('1x32k', False, ['NaN'])}'; exit 1"
+    ours = time_ours(fake_command(tmp_path, body), [SHORT, LONG], 30)
+    assert ours == Ours("a GPU", {SHORT: {"output_ok": True}}, ["NaN"])
 
 
-def test_each_operation_and_layout_gets_its_own_bench_options(tmp_path):
-    tasks = [SHORT, LONG, Task(STORES[0], "fp8"), Task(DECODES[0], "turbo3", paged=False)]
-    ours = time_ours(fake_command(tmp_path, 'echo "$@" >&2; exit 2'), tasks, 30)
-    assert [failure.partition("--format=")[2] for failure in ours.failures] == [
-        "turboquant_k8v4 --size=1x8k,1x32k",
-        "fp8 --op=store --tokens=64",
-        "turbo3 --size=1x8k --layout=separate --page-size=unpaged",
+def test_each_task_is_one_line_of_options_and_a_crash_is_reported(tmp_path):
+    tasks = [SHORT, SHORT, Task(STORES[0], "fp8"), Task(DECODES[0], "turbo3", paged=False)]
+    (failure,) = time_ours(fake_command(tmp_path, "cat >&2; exit 2"), tasks, 30).failures
+    assert failure.splitlines() == [
+        "status 2: --format=turboquant_k8v4 --size=1x8k",
+        "--format=fp8 --op=store --tokens=64",
+        "--format=turbo3 --size=1x8k --layout=separate --page-size=unpaged",
     ]
 
 

@@ -24,6 +24,12 @@ def _open_sdpa(backend: str) -> Peer:
     return SdpaPeer(backend)
 
 
+def _open_flashinfer(format_name: str) -> Peer:
+    from tools.peers.gpu.flashinfer_peer import FlashInferPeer
+
+    return FlashInferPeer(format_name)
+
+
 def _open_vllm(tree: Path, preset: str) -> Peer:
     from tools.peers.gpu.vllm_peer import VllmPeer
 
@@ -36,15 +42,20 @@ def _open_ggml(library: Path, format_name: str, fused: bool) -> Peer:
     return GgmlPeer(library, format_name, fused)
 
 
-def entrants(vllm: Path | None, ggml: Path | None) -> list[Entrant]:
+def entrants(flashinfer: bool, vllm_trees: list[Path], ggml: Path | None) -> list[Entrant]:
     found = []
     for name, backend in _SDPA_BACKENDS.items():
         tasks = [Task(case, "bf16") for case in (*DECODES, PREFILLS[-1])]
         found.append(Entrant(name, tasks, partial(_open_sdpa, backend)))
-    if vllm:
+    if flashinfer:
+        for format_name in ("bf16", "fp8"):
+            tasks = [Task(case, format_name) for case in DECODES]
+            found.append(Entrant("FlashInfer", tasks, partial(_open_flashinfer, format_name)))
+    for tree in vllm_trees:
+        name = f"vLLM ({tree.name})" if len(vllm_trees) > 1 else "vLLM"
         for preset in _VLLM_PRESETS:
             tasks = [Task(case, preset) for case in (*DECODES, *STORES, *PREFILLS)]
-            found.append(Entrant("vLLM", tasks, partial(_open_vllm, vllm, preset)))
+            found.append(Entrant(name, tasks, partial(_open_vllm, tree, preset)))
     if ggml:
         for pair, fused in _GGML_KERNELS:
             tasks = [Task(case, pair, paged=False) for case in DECODES]

@@ -7,7 +7,7 @@ from typing import Protocol
 import torch
 
 from tools.peers.gpu import sampling
-from tools.peers.gpu.cases import HEAD_DIM
+from tools.peers.gpu.cases import HEAD_DIM, Case
 
 DEVICE = "cuda"
 # The peers round probabilities and outputs to 16 bits, and ggml also sums in them.
@@ -64,3 +64,8 @@ class TorchGraph:
 
 def random_vectors(*shape: int) -> torch.Tensor:
     return torch.randn(*shape, HEAD_DIM, dtype=torch.bfloat16, device=DEVICE)
+
+
+def shuffled_page_table(case: Case, page_size: int) -> torch.Tensor:
+    pages = case.batch * case.tokens // page_size
+    return torch.randperm(pages, dtype=torch.int32, device=DEVICE).view(case.batch, -1)

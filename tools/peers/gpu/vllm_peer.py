@@ -13,7 +13,7 @@ from tools.peers.gpu import reference
 from tools.peers.gpu.cases import HEAD_DIM, KV_HEADS, QUERY_HEADS, Case
 from tools.peers.gpu.sampling import cold_copies
 from tools.peers.gpu.sdpa_peer import causal_flash
-from tools.peers.gpu.trial import DEVICE, TorchGraph, Trial, random_vectors
+from tools.peers.gpu.trial import DEVICE, TorchGraph, Trial, random_vectors, shuffled_page_table
 
 # Upstream's default comes first. It leaves most of a GPU idle when there is one sequence.
 _SPLITS = (32, 64, 128, 256)
@@ -30,13 +30,6 @@ def _flash_attn_varlen(
 
 def _scratch(*specs: tuple[tuple[int, ...], torch.dtype]) -> list[torch.Tensor]:
     return [torch.empty(shape, dtype=dtype, device=DEVICE) for shape, dtype in specs]
-
-
-def _shuffled_pages(case: Case) -> tuple[torch.Tensor, torch.Tensor]:
-    """A page table, and the slot of every token."""
-    table = torch.randperm(case.batch * case.tokens // PAGE_SIZE, device=DEVICE)
-    slots = table[:, None] * PAGE_SIZE + torch.arange(PAGE_SIZE, device=DEVICE)
-    return table.view(case.batch, -1).int(), slots.flatten()
 
 
 class VllmPeer(TurboQuantLayer):
@@ -60,7 +53,8 @@ class VllmPeer(TurboQuantLayer):
         return torch.cat(parts, dim=1).view(2, len(table), -1, KV_HEADS, HEAD_DIM)
 
     def trials(self, case: Case) -> Iterator[Trial]:
-        table, slots = _shuffled_pages(case)
+        table = shuffled_page_table(case, PAGE_SIZE)
+        slots = (table.view(-1, 1) * PAGE_SIZE + torch.arange(PAGE_SIZE, device=DEVICE)).flatten()
         vectors = random_vectors(2, len(slots), KV_HEADS)
         pages = self.store({"keys": vectors[0], "values": vectors[1], "slots": slots})["pages"]
         if case.work == "store":
