@@ -5,9 +5,9 @@
 #include <vector>
 
 #include "absl/status/status.h"
-#include "absl/strings/escaping.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
+#include "src/core/messages.h"
 #include "src/format/codec_table.h"
 #include "src/format/layout.h"
 
@@ -30,13 +30,8 @@ std::string ValidCodecs() {
 absl::Status FormatError(std::string_view cause) {
   const std::string presets = absl::StrJoin(
       kPresetTable, ", ", [](std::string* out, const PresetRow& row) { out->append(row.name); });
-  return absl::InvalidArgumentError(
-      absl::StrCat("format: ", cause, ". Give a preset, a pair KEY/VALUE or one codec for both. ",
-                   "Presets: ", presets, ". ", ValidCodecs()));
-}
-
-std::string Quoted(std::string_view text) {
-  return absl::StrCat("\"", absl::Utf8SafeCEscape(text), "\"");
+  return Invalid("format: ", cause, ". Give a preset, a pair KEY/VALUE or one codec for both. ",
+                 "Presets: ", presets, ". ", ValidCodecs());
 }
 
 absl::StatusOr<Format> ParsePair(std::string_view key_name, std::string_view value_name) {
@@ -52,8 +47,7 @@ absl::StatusOr<Codec> Codec::Parse(std::string_view name) {
   for (int index = 0; index < std::ssize(kCodecTable); ++index) {
     if (kCodecTable[index].name == name) return Codec(index);
   }
-  return absl::InvalidArgumentError(
-      absl::StrCat("codec: unknown name ", Quoted(name), ". ", ValidCodecs()));
+  return Invalid("codec: unknown name ", Quoted(name), ". ", ValidCodecs());
 }
 
 std::vector<Codec> Codec::All() {

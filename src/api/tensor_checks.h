@@ -12,12 +12,13 @@
 #include "absl/strings/str_cat.h"
 #include "absl/types/span.h"
 #include "kvfold/tensor.h"
+#include "src/core/messages.h"
 
 namespace kvfold {
 
 template <typename... Parts>
 absl::Status BadArgument(std::string_view name, const Parts&... cause) {
-  return absl::InvalidArgumentError(absl::StrCat(name, ": ", cause...));
+  return Invalid(name, ": ", cause...);
 }
 
 // The sizes that an axis may have.

@@ -12,6 +12,7 @@
 #include "absl/strings/strip.h"
 #include "kvfold/limits.h"
 #include "src/cli/units.h"
+#include "src/core/messages.h"
 #include "src/core/status_macros.h"
 
 namespace kvfold::cli {

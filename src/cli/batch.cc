@@ -10,6 +10,7 @@
 #include "kvfold/limits.h"
 #include "src/cli/noise.h"
 #include "src/cli/units.h"
+#include "src/core/messages.h"
 #include "src/core/status_macros.h"
 
 namespace kvfold::cli {

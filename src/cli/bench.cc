@@ -13,6 +13,7 @@
 #include "src/cli/measure.h"
 #include "src/cli/progress.h"
 #include "src/cli/units.h"
+#include "src/core/messages.h"
 
 namespace kvfold::cli {
 namespace {

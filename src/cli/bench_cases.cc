@@ -10,6 +10,7 @@
 #include "absl/strings/str_join.h"
 #include "kvfold/limits.h"
 #include "src/cli/units.h"
+#include "src/core/messages.h"
 
 namespace kvfold::cli {
 namespace {

@@ -8,6 +8,7 @@
 #include "absl/strings/str_split.h"
 #include "kvfold/limits.h"
 #include "src/cli/units.h"
+#include "src/core/messages.h"
 #include "src/core/status_macros.h"
 
 namespace kvfold::cli {

@@ -7,7 +7,7 @@
 #include "absl/strings/str_join.h"
 #include "kvfold/limits.h"
 #include "src/cli/catalog.h"
-#include "src/cli/units.h"
+#include "src/core/messages.h"
 
 namespace kvfold::cli {
 namespace {

@@ -13,7 +13,7 @@
 #include "src/cli/progress.h"
 #include "src/cli/sample/sample.h"
 #include "src/cli/trial.h"
-#include "src/cli/units.h"
+#include "src/core/messages.h"
 #include "src/format/layout.h"
 
 namespace kvfold::cli {

@@ -6,7 +6,7 @@
 #include <numeric>
 #include <span>
 
-#include "src/cli/units.h"
+#include "src/core/messages.h"
 #include "src/core/status_macros.h"
 #include "src/reference/attention.h"
 

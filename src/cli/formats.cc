@@ -7,6 +7,7 @@
 #include "kvfold/limits.h"
 #include "src/cli/catalog.h"
 #include "src/cli/units.h"
+#include "src/core/messages.h"
 #include "src/core/status_macros.h"
 
 namespace kvfold::cli {

@@ -15,7 +15,7 @@
 #include "absl/strings/str_split.h"
 #include "src/cli/command_line.h"
 #include "src/cli/report.h"
-#include "src/cli/units.h"
+#include "src/core/messages.h"
 #include "src/core/status_macros.h"
 
 namespace kvfold::cli {

@@ -10,8 +10,8 @@
 #include "src/cli/arena.h"
 #include "src/cli/measure.h"
 #include "src/cli/tensors.h"
-#include "src/cli/units.h"
 #include "src/core/arithmetic.h"
+#include "src/core/messages.h"
 #include "src/format/floats.h"
 
 namespace kvfold::cli {

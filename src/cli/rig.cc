@@ -7,6 +7,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/strip.h"
 #include "src/cli/units.h"
+#include "src/core/messages.h"
 
 namespace kvfold::cli {
 namespace {

@@ -9,8 +9,10 @@
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
 #include "absl/strings/numbers.h"
+#include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "absl/types/span.h"
+#include "src/core/messages.h"
 
 namespace kvfold::cli {
 namespace {
@@ -30,10 +32,6 @@ std::optional<double> ParseWithUnit(std::string_view text, absl::Span<const Unit
 }
 
 }  // namespace
-
-absl::Status Within(std::string_view where, const absl::Status& status) {
-  return absl::Status(status.code(), absl::StrCat(where, ": ", status.message()));
-}
 
 absl::StatusOr<int> ParseCount(std::string_view what, std::string_view text, int most) {
   const std::optional<double> count = ParseWithUnit(text, {{"", 1}, {"k", 0x1p10}, {"m", 0x1p20}});

@@ -6,19 +6,9 @@
 #include <string>
 #include <string_view>
 
-#include "absl/status/status.h"
 #include "absl/status/statusor.h"
-#include "absl/strings/str_cat.h"
 
 namespace kvfold::cli {
-
-template <typename... Parts>
-absl::Status Invalid(const Parts&... parts) {
-  return absl::InvalidArgumentError(absl::StrCat(parts...));
-}
-
-// The same error, after "<where>: ".
-absl::Status Within(std::string_view where, const absl::Status& status);
 
 // A count from 1 to `most`, such as 512, 8k (8192) or 1m. An error starts with `what`.
 absl::StatusOr<int> ParseCount(std::string_view what, std::string_view text, int most);

@@ -10,6 +10,7 @@
 
 #include "absl/cleanup/cleanup.h"
 #include "absl/status/status.h"
+#include "src/core/messages.h"
 
 namespace kvfold::io {
 
@@ -21,8 +22,8 @@ absl::StatusOr<MappedFile> MapFile(const std::string& path) {
 
   struct stat file = {};
   if (fstat(descriptor, &file) != 0) return absl::ErrnoToStatus(errno, "cannot read it");
-  if (S_ISDIR(file.st_mode)) return absl::InvalidArgumentError("is a directory, not a file");
-  if (!S_ISREG(file.st_mode)) return absl::InvalidArgumentError("is a pipe or device, not a file");
+  if (S_ISDIR(file.st_mode)) return Invalid("is a directory, not a file");
+  if (!S_ISREG(file.st_mode)) return Invalid("is a pipe or device, not a file");
   const auto size = static_cast<size_t>(file.st_size);
   if (size == 0) return MappedFile{};
 

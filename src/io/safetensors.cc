@@ -12,6 +12,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 #include "nlohmann/json.hpp"
+#include "src/core/messages.h"
 #include "src/core/status_macros.h"
 #include "src/format/floats.h"
 #include "src/io/mapped_file.h"
@@ -63,15 +64,6 @@ constexpr auto kElementTypes = std::to_array<ElementType>({
 const ElementType* FindElementType(std::string_view name) {
   const auto* found = std::ranges::find(kElementTypes, name, &ElementType::name);
   return found == kElementTypes.end() ? nullptr : found;
-}
-
-template <typename... Parts>
-absl::Status Invalid(const Parts&... parts) {
-  return absl::InvalidArgumentError(absl::StrCat(parts...));
-}
-
-std::string Quoted(std::string_view name) {
-  return absl::StrCat("\"", absl::Utf8SafeCEscape(name), "\"");
 }
 
 // Says what a file that does not start like safetensors is instead.
@@ -224,10 +216,7 @@ absl::StatusOr<std::vector<float>> StoredTensor::Floats() const {
 absl::StatusOr<Safetensors> Safetensors::Open(const std::string& path) {
   const absl::StatusOr<MappedFile> file = MapFile(path);
   absl::StatusOr<Safetensors> parsed = file.ok() ? Parse(file->bytes) : file.status();
-  if (!parsed.ok()) {
-    return absl::Status(parsed.status().code(),
-                        absl::StrCat(path, ": ", parsed.status().message()));
-  }
+  if (!parsed.ok()) return Within(path, parsed.status());
   parsed->mapping_ = file->mapping;
   return parsed;
 }
