@@ -4,7 +4,10 @@
 
 #include "kvfold/kvfold.h"
 
-enum { kPages = 4, kPageSize = 16, kDim = 128, kTokens = 3 };
+constexpr int kPages = 4;
+constexpr int kPageSize = 16;
+constexpr int kDim = 128;
+constexpr int kTokens = 3;
 
 static void Check(kvfold_status status) {
   if (status == KVFOLD_OK) return;
@@ -12,7 +15,7 @@ static void Check(kvfold_status status) {
   exit(1);
 }
 
-int main(void) {
+int main() {
   kvfold_format_info format = {.struct_size = sizeof(format)};
   Check(kvfold_describe_format("turboquant_4bit_nc", kDim, &format));
   void* pages = calloc(kPages * kPageSize, format.slot_bytes);
@@ -25,7 +28,7 @@ int main(void) {
   Check(kvfold_cache_wrap(&layout, &cache));
 
   // Token i has the key 20 along axis i, and the value i + 1 everywhere. They go into page 2.
-  float k[kTokens][kDim] = {{0}}, v[kTokens][kDim];
+  float k[kTokens][kDim] = {}, v[kTokens][kDim];
   for (int token = 0; token < kTokens; ++token) {
     k[token][token] = 20;
     for (int i = 0; i < kDim; ++i) v[token][i] = (float)(token + 1);
@@ -34,18 +37,18 @@ int main(void) {
   const kvfold_tensor keys = kvfold_3d(k, KVFOLD_F32, KVFOLD_CPU, kTokens, 1, kDim);
   const kvfold_tensor values = kvfold_3d(v, KVFOLD_F32, KVFOLD_CPU, kTokens, 1, kDim);
   const kvfold_tensor slots = kvfold_1d(where, KVFOLD_I32, KVFOLD_CPU, kTokens);
-  Check(kvfold_store(cache, &keys, &values, &slots, NULL));
+  Check(kvfold_store(cache, &keys, &values, &slots, nullptr));
 
   // The query is the second key, so attention should find the second value.
   const int32_t page = 2, length = kTokens;
-  float out[kDim] = {0};
+  float out[kDim] = {};
   const kvfold_attend_args args = {.struct_size = sizeof(args),
                                    .queries = kvfold_3d(k[1], KVFOLD_F32, KVFOLD_CPU, 1, 1, kDim),
                                    .page_table = kvfold_2d(&page, KVFOLD_I32, KVFOLD_CPU, 1, 1),
                                    .seq_lens = kvfold_1d(&length, KVFOLD_I32, KVFOLD_CPU, 1),
                                    .out = kvfold_3d(out, KVFOLD_F32, KVFOLD_CPU, 1, 1, kDim)};
   kvfold_attend_plan plan = {.struct_size = sizeof(plan)};
-  Check(kvfold_plan_attend(cache, &args, NULL, &plan));
+  Check(kvfold_plan_attend(cache, &args, nullptr, &plan));
   void* scratch = malloc(plan.workspace_bytes);
   const kvfold_context context = {
       .struct_size = sizeof(context),

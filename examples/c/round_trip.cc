@@ -1,9 +1,10 @@
 // kvfold.h from C++: stores a token as FP8 and reads it back, on the first GPU if there is one.
 #include <array>
 #include <cstdint>
+#include <cstdio>
 #include <cstdlib>
-#include <iostream>
 #include <memory>
+#include <print>
 
 #include "kvfold/kvfold.h"
 
@@ -14,14 +15,14 @@ using Cache = std::unique_ptr<kvfold_cache, decltype(&kvfold_cache_free)>;
 
 void Check(kvfold_status status) {
   if (status == KVFOLD_OK) return;
-  std::cerr << kvfold_last_error() << "\n";
+  std::println(stderr, "{}", kvfold_last_error());
   std::exit(1);
 }
 
 Buffer Zeros(kvfold_device device, int64_t bytes) {
-  kvfold_buffer* buffer = nullptr;
-  Check(kvfold_buffer_allocate(device, bytes, &buffer));
-  return {buffer, kvfold_buffer_free};
+  Buffer buffer(nullptr, kvfold_buffer_free);
+  Check(kvfold_buffer_allocate(device, bytes, std::out_ptr(buffer)));
+  return buffer;
 }
 
 }  // namespace
@@ -39,9 +40,8 @@ int main() {
   layout.format = "fp8";
   layout.head_dim = kDim;
   layout.pages = kvfold_4d(kvfold_buffer_data(page.get()), KVFOLD_U8, device, 1, 1, 1, 2 * kDim);
-  kvfold_cache* wrapped = nullptr;
-  Check(kvfold_cache_wrap(&layout, &wrapped));
-  const Cache cache(wrapped, kvfold_cache_free);
+  Cache cache(nullptr, kvfold_cache_free);
+  Check(kvfold_cache_wrap(&layout, std::out_ptr(cache)));
 
   std::array<float, kDim> key = {3.14F};
   const Buffer k = Zeros(device, sizeof(key)), v = Zeros(device, sizeof(key));
@@ -54,6 +54,6 @@ int main() {
   Check(kvfold_load(cache.get(), &slots, &keys, &values, nullptr));
   Check(kvfold_buffer_read(k.get(), 0, key.data(), sizeof(key)));
 
-  std::cout << "3.14 is " << key[0] << " in FP8, on " << name.data() << "\n";
+  std::println("3.14 is {} in FP8, on {}", key[0], name.data());
   return key[0] == 3.25F ? 0 : 1;
 }

@@ -93,7 +93,7 @@ absl::Status CheckTensor(std::string_view name, const ConstTensor& tensor, Devic
     return BadArgument(name, "is on device ", Describe(tensor.device), ", but the call runs on ",
                        Describe(device));
   }
-  if (std::find(dtypes.begin(), dtypes.end(), tensor.dtype) == dtypes.end()) {
+  if (!std::ranges::contains(dtypes, tensor.dtype)) {
     const auto append_name = [](std::string* out, DType dtype) { out->append(NameOf(dtype)); };
     return BadArgument(name, "has dtype ", NameOf(tensor.dtype), ", but must be ",
                        absl::StrJoin(dtypes, " or ", append_name));

@@ -27,7 +27,7 @@ constexpr Spellings kValueNames = {"v", "value", "values"};
 bool IsSpelled(std::string_view name, const Spellings& spellings) {
   const std::string lower = absl::AsciiStrToLower(name);
   const std::string_view stem = absl::StripSuffix(lower, "_states");
-  return std::ranges::count(spellings, stem.substr(stem.find_last_of("./:_") + 1)) > 0;
+  return std::ranges::contains(spellings, stem.substr(stem.find_last_of("./:_") + 1));
 }
 
 bool HoldsWeights(const io::Safetensors& file) {
@@ -74,7 +74,7 @@ absl::StatusOr<Vectors> FindVectors(const io::Safetensors& file, std::string_vie
   KVFOLD_ASSIGN_OR_RETURN(vectors.tensor, file.Get(vectors.name));
   const std::vector<int64_t>& shape = vectors.tensor.shape;
   constexpr auto kFloatTypes = std::to_array<std::string_view>({"F16", "BF16", "F32", "F64"});
-  if (std::ranges::count(kFloatTypes, vectors.tensor.dtype) == 0) {
+  if (!std::ranges::contains(kFloatTypes, vectors.tensor.dtype)) {
     return Invalid(Describe(vectors), ", but must be uncompressed: F16, BF16, F32 or F64");
   }
   if (shape.size() != 3 && shape.size() != 4) {
@@ -221,7 +221,7 @@ absl::StatusOr<Activations> FindActivations(const io::Safetensors& file,
   KVFOLD_ASSIGN_OR_RETURN(usual.queries, FindVectors(file, hints.prefix, kQueryNames));
   KVFOLD_ASSIGN_OR_RETURN(usual.keys, FindVectors(file, hints.prefix, kKeyNames));
   KVFOLD_ASSIGN_OR_RETURN(usual.values, FindVectors(file, hints.prefix, kValueNames));
-  const auto layout = hints.layout.has_value() ? hints.layout : FindMetadata(file, "layout");
+  const auto layout = hints.layout.or_else([&] { return FindMetadata(file, "layout"); });
   KVFOLD_ASSIGN_OR_RETURN(Activations layer,
                           layout.has_value() ? ApplyLayout(usual, *layout) : ChooseOrder(usual));
   KVFOLD_RETURN_IF_ERROR(ReadOptions(file, layer));

@@ -1,14 +1,14 @@
 #include "src/cli/arena.h"
 
+#include <algorithm>
 #include <functional>
-#include <numeric>
 #include <utility>
 
 namespace kvfold::cli {
 namespace {
 
 int64_t CountElements(std::initializer_list<int64_t> shape) {
-  return std::accumulate(shape.begin(), shape.end(), int64_t{1}, std::multiplies<>());
+  return std::ranges::fold_left(shape, int64_t{1}, std::multiplies<>());
 }
 
 }  // namespace

@@ -4,6 +4,7 @@
 #include <array>
 #include <map>
 #include <memory>
+#include <ranges>
 #include <string_view>
 #include <utility>
 
@@ -29,7 +30,7 @@ std::vector<Field> LabelsOf(const BenchCase& bench, bool store) {
   const std::string page = bench.page_size.has_value() ? absl::StrCat(*bench.page_size) : "unpaged";
   return {{"model", bench.kind.name, "model"},
           {"page_size", page, "page"},
-          {"layout", std::string(kPageLayoutNames[static_cast<int>(bench.layout)]), "layout"},
+          {"layout", std::string(kPageLayoutNames[std::to_underlying(bench.layout)]), "layout"},
           {"size", size, store ? "tokens" : "size"},
           {"format", bench.format.Name(), "format"}};
 }
@@ -62,8 +63,7 @@ class Measurements {
   std::optional<double> SpeedUp(const BenchCase& bench, double microseconds) {
     BenchCase baseline = bench;
     baseline.format = BaselineFormat();
-    const std::optional<double> time = TimeOf(baseline);
-    return time.has_value() ? std::optional(*time / microseconds) : std::nullopt;
+    return TimeOf(baseline).transform([&](double time) { return time / microseconds; });
   }
 
   std::optional<double> RatioToParts(const BenchCase& bench, double microseconds) {
@@ -102,9 +102,8 @@ class BenchTable {
       for (const BatchPart& part : bench.batch.parts) has_flops_ |= part.queries > 1;
     }
     has_flops_ &= !options.store;
-    for (size_t i = 0; i < labels_.size(); ++i) {
-      Field& label = labels_[i];
-      if (varies[i] || label.key == "size" || label.key == "format") continue;
+    for (auto [label, differs] : std::views::zip(labels_, varies)) {
+      if (differs || label.key == "size" || label.key == "format") continue;
       shared_.push_back(absl::StrCat(std::exchange(label.heading, ""), " ", TextOf(label)));
     }
   }
@@ -129,9 +128,9 @@ class BenchTable {
   std::vector<Field> Row(const BenchCase& bench, const Measurement& result,
                          std::optional<double> speed_up, std::optional<double> over_parts) const {
     std::vector<Field> row = LabelsOf(bench, options_.store);
-    for (size_t i = 0; i < row.size(); ++i) {
-      row[i].heading = labels_[i].heading;
-      row[i].width = labels_[i].width;
+    for (auto [field, label] : std::views::zip(row, labels_)) {
+      field.heading = label.heading;
+      field.width = label.width;
     }
     const double time = result.microseconds;
     const double share = result.floor_microseconds / time;

@@ -1,6 +1,7 @@
 #include "src/cli/catalog.h"
 
 #include <algorithm>
+#include <ranges>
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_cat.h"
@@ -81,7 +82,7 @@ std::vector<std::string> ExpandGroup(const std::vector<std::string>& names, std:
   std::vector<std::string> expanded;
   for (const std::string& name : names) {
     if (name == group) {
-      expanded.insert(expanded.end(), members.begin(), members.end());
+      expanded.append_range(members);
     } else {
       expanded.push_back(name);
     }
@@ -90,9 +91,7 @@ std::vector<std::string> ExpandGroup(const std::vector<std::string>& names, std:
 }
 
 std::vector<std::string> NamesOf(const std::vector<Format>& formats) {
-  std::vector<std::string> names(formats.size());
-  std::ranges::transform(formats, names.begin(), &Format::Name);
-  return names;
+  return {std::from_range, formats | std::views::transform(&Format::Name)};
 }
 
 }  // namespace

@@ -89,7 +89,7 @@ class CudaRig final : public Rig {
     const double replays = std::min(seconds * 1e6 / samples.back(), kMostReplays);
     if (const int missing = static_cast<int>(replays) - kLeastSamples; missing > 0) {
       KVFOLD_ASSIGN_OR_RETURN(const std::vector<double> more, TimeEach(missing, replay));
-      samples.insert(samples.end(), more.begin(), more.end());
+      samples.append_range(more);
     }
     for (double& sample : samples) sample /= calls;
     return samples;

@@ -83,7 +83,7 @@ void Explain(const Heads& heads, const std::vector<Format>& formats, Report& rep
     for (const Codec codec : {format.key(), format.value()}) {
       const bool pads =
           MakeGeometry(kCodecTable[codec.index()], heads.head_dim).coded_dim > heads.head_dim;
-      if (pads && std::ranges::count(padded, codec.name()) == 0) padded.push_back(codec.name());
+      if (pads && !std::ranges::contains(padded, codec.name())) padded.push_back(codec.name());
     }
   }
   if (padded.empty()) return;

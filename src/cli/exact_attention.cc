@@ -20,7 +20,7 @@ absl::StatusOr<std::vector<double>> ReadHead(const Vectors& vectors, int head, i
   rows.reserve((vectors.tokens - first) * vectors.head_dim);
   for (int64_t token = first; token < vectors.tokens; ++token) {
     KVFOLD_RETURN_IF_ERROR(vectors.Read(token, head, absl::MakeSpan(vector)));
-    rows.insert(rows.end(), vector.begin(), vector.end());
+    rows.append_range(vector);
   }
   return rows;
 }

@@ -3,8 +3,9 @@
 #include <algorithm>
 #include <array>
 #include <cstddef>
-#include <numeric>
+#include <functional>
 #include <optional>
+#include <ranges>
 #include <set>
 #include <utility>
 
@@ -135,7 +136,7 @@ std::optional<std::vector<int64_t>> ParseSizes(const Json& entry, std::string_vi
 
 // A double cannot overflow, and is exact for any tensor that fits in a file.
 double CountElements(const std::vector<int64_t>& shape) {
-  return std::accumulate(shape.begin(), shape.end(), 1.0, std::multiplies<double>());
+  return std::ranges::fold_left(shape, 1.0, std::multiplies<double>());
 }
 
 absl::StatusOr<StoredTensor> ParseTensor(std::string_view name, const Json& entry,
@@ -246,11 +247,8 @@ absl::StatusOr<StoredTensor> Safetensors::Get(std::string_view name) const {
 std::string Safetensors::ListNames() const {
   constexpr size_t kShown = 8;
   if (tensors_.empty()) return "no tensors";
-  std::vector<std::string> names;
-  for (const auto& [name, tensor] : tensors_) {
-    if (names.size() == kShown) break;
-    names.push_back(Quoted(name));
-  }
+  const auto names = tensors_ | std::views::keys | std::views::take(kShown) |
+                     std::views::transform(Quoted) | std::ranges::to<std::vector>();
   std::string list = absl::StrJoin(names, ", ");
   if (tensors_.size() > kShown) absl::StrAppend(&list, " and ", tensors_.size() - kShown, " more");
   return list;

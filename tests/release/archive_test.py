@@ -49,7 +49,7 @@ def test_the_library_exports_exactly_what_the_header_declares(prefix):
     assert sorted(exported.split()) == sorted(declared)
 
 
-@pytest.mark.parametrize("standard", ["c99", "c17", "c++11", "c++20"])
+@pytest.mark.parametrize("standard", ["c99", "c23", "c++11", "c++23"])
 def test_the_header_compiles_alone(prefix, standard):
     language = ["-x", standard[:-2], f"-std={standard}"]
     run(GCC_PREFIX + "gcc", *language, *STRICT, "-fsyntax-only", prefix / "include/kvfold/kvfold.h")
@@ -62,7 +62,7 @@ def test_a_c_program_builds_through_pkg_config(prefix, project):
 
     assert pkg_config("--modversion") == [VERSION]
     flags = pkg_config("--cflags", "--libs")
-    run(GCC_PREFIX + "gcc", "-std=c99", *STRICT, "decode_step.c", *flags, cwd=project)
+    run(GCC_PREFIX + "gcc", "-std=c23", *STRICT, "decode_step.c", *flags, cwd=project)
     output = run(project / "a.out", LD_LIBRARY_PATH=str(prefix / "lib"))
     assert output.startswith(f"kvfold {VERSION}: 2.000")
 

@@ -6,7 +6,12 @@
 
 #include "kvfold/kvfold.h"
 
-enum { kCalls = 200, kRounds = 51, kHeads = 4, kDim = 128, kPageSize = 16, kSlotBytes = 134 };
+constexpr int kCalls = 200;
+constexpr int kRounds = 51;
+constexpr int kHeads = 4;
+constexpr int kDim = 128;
+constexpr int kPageSize = 16;
+constexpr int kSlotBytes = 134;
 
 static kvfold_device device;
 static kvfold_buffer* last_buffer;
@@ -22,12 +27,12 @@ static void* Zeros(int64_t bytes) {
   return kvfold_buffer_data(last_buffer);
 }
 
-static void WaitForDevice(void) {
+static void WaitForDevice() {
   char byte;
   Check(kvfold_buffer_read(last_buffer, 0, &byte, 1));
 }
 
-static double Microseconds(void) {
+static double Microseconds() {
   struct timespec now;
   clock_gettime(CLOCK_MONOTONIC, &now);
   return (double)now.tv_sec * 1e6 + (double)now.tv_nsec / 1e3;
@@ -40,7 +45,7 @@ int main(int argc, char** argv) {
                                     .head_dim = kDim,
                                     .pages = kvfold_4d(Zeros(kPageSize * kSlotBytes), KVFOLD_U8,
                                                        device, 1, 1, kPageSize, kSlotBytes)};
-  kvfold_cache* cache = NULL;
+  kvfold_cache* cache = nullptr;
   Check(kvfold_cache_wrap(&memory, &cache));
   const kvfold_tensor token = kvfold_3d(Zeros(2 * kDim), KVFOLD_F16, device, 1, 1, kDim);
   const kvfold_tensor slots = kvfold_1d(Zeros(4), KVFOLD_I32, device, 1);
