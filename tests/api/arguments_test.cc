@@ -117,7 +117,8 @@ TEST(Arguments, OfWrapWithSlots) {
   for (int axis = 0; axis < 4; ++axis) call.ExpectRefuses("pages", pages, WithSize(pages, axis, 0));
   call.ExpectRefuses("pages", pages, WithSize(pages, 3, 195));
   call.ExpectRefuses("pages", pages, WithSize(pages, 0, kMaxPages + 1));
-  for (const auto [heads, page_size] : {std::pair{kMaxHeads + 1, 1}, {1, kMaxSequenceLength + 1}}) {
+  for (const auto& [heads, page_size] :
+       {std::pair{kMaxHeads + 1, 1}, {1, kMaxSequenceLength + 1}}) {
     call.ExpectRefuses(
         "pages", pages,
         Tensor::Dense(pages.data, DType::kU8, pages.device, {1, heads, page_size, 196}));
