@@ -1,4 +1,4 @@
-"""Writes the two matrices from receipts and the codec table."""
+"""Writes the matrices from receipts and the codec table."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tools.anchor_lint.syntax import parse
-from tools.receipts.receipt import Receipt, Result, read_receipts
+from tools.receipts.receipt import Receipt, Result, read_receipts, read_vllm_receipts
 from tools.receipts.reports import FORMAT_OPERATIONS
+from tools.receipts.vllm_runs import FEATURES
 
 CODEC_TABLE = "src/format/codec_table.h"
 
@@ -21,6 +22,16 @@ Generated from [receipts](../docs/verification.md#receipts); do not edit.
 | compiled | The present sources were built. That says nothing about running them. |
 | stale | The sources have changed since the receipt was written. |
 | none | There is no receipt. |"""
+_VLLM_LEGEND = """\
+Generated from [receipts](../docs/verification.md#receipts); do not edit.
+[docs/vllm.md](../docs/vllm.md#what-has-run-where) says how each column's vLLM was built.
+
+| Cell | Meaning |
+|---|---|
+| engine | A test of the present plugin passed, in which a real engine generated or scored tokens. |
+| layer | One passed that drove vLLM's attention layer and metadata builder, without an engine. |
+| stale | The plugin has changed since the receipt was written. |
+| none | It has not run there. |"""
 
 
 @dataclass(frozen=True)
@@ -116,6 +127,18 @@ def _architecture_matrix(evidence: list[_Evidence]) -> str:
     return "\n\n".join(["# Architectures", _LEGEND, architectures, note, "## Runs", runs]) + "\n"
 
 
+def _vllm_matrix(root: Path) -> str:
+    runs = read_vllm_receipts(root)
+    columns = []
+    for run in runs:
+        fresh = run.sources.unchanged(root)
+        cells = {feature: level if fresh else "stale" for feature, level in run.features.items()}
+        columns.append([run.device, run.passed, *(cells.get(name, "none") for name in FEATURES)])
+    header = ["", *(f"{_BACKENDS[run.backend]}, {run.version}" for run in runs)]
+    rows = zip(["Device", "Tests passed", *FEATURES.values()], *columns, strict=True)
+    return "\n\n".join(["# vLLM's features", _VLLM_LEGEND, _table(header, rows)]) + "\n"
+
+
 def render_matrices(root: Path) -> dict[str, str]:
     evidence = []
     for receipt in read_receipts(root):
@@ -124,4 +147,5 @@ def render_matrices(root: Path) -> dict[str, str]:
     return {
         "specs/format-matrix.md": _format_matrix(root, evidence),
         "specs/architecture-matrix.md": _architecture_matrix(evidence),
+        "specs/vllm-matrix.md": _vllm_matrix(root),
     }

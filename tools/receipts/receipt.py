@@ -2,14 +2,18 @@
 
 import dataclasses
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any, TypeVar
 
 from tools.anchor_lint.blobs import blob_id
 from tools.anchor_lint.syntax import GRAMMARS, digest, parse
 
 RECEIPTS = "specs/receipts"
+VLLM_RECEIPTS = f"{RECEIPTS}/vllm"
+
+_T = TypeVar("_T")
 
 
 def _words(root: Path, name: str) -> Iterator[str]:
@@ -45,26 +49,49 @@ class Result:
     formats: dict[str, str] = field(default_factory=dict)
 
 
+class _Written:
+    def write(self: Any, path: Path) -> None:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(json.dumps(dataclasses.asdict(self), indent=1) + "\n")
+
+
 @dataclass(frozen=True)
-class Receipt:
+class Receipt(_Written):
     target: str
     backend: str
     results: list[Result]
     sources: Sources
 
-    def write(self, path: Path) -> None:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(json.dumps(dataclasses.asdict(self), indent=1) + "\n")
+
+@dataclass(frozen=True)
+class VllmReceipt(_Written):
+    """Its sources are the plugin's alone, since the kernels have receipts of their own."""
+
+    version: str
+    backend: str
+    device: str
+    passed: int
+    features: dict[str, str]  # Each one's level.
+    sources: Sources
 
 
-def read_receipts(root: Path) -> list[Receipt]:
+def _read(folder: Path, build: Callable[..., _T]) -> list[_T]:
     receipts = []
-    for path in sorted((root / RECEIPTS).glob("*.json")):
+    for path in sorted(folder.glob("*.json")):
         try:
             fields = json.loads(path.read_text())
-            fields["results"] = [Result(**result) for result in fields["results"]]
-            fields["sources"] = Sources(**fields["sources"])
-            receipts.append(Receipt(**fields))
+            receipts.append(build(**fields | {"sources": Sources(**fields["sources"])}))
         except (ValueError, KeyError, TypeError) as error:
             raise ValueError(f"{path}:1: damaged; delete or refresh it ({error!r})") from error
     return receipts
+
+
+def read_receipts(root: Path) -> list[Receipt]:
+    def build(results: list[dict[str, Any]], **fields: Any) -> Receipt:
+        return Receipt(results=[Result(**result) for result in results], **fields)
+
+    return _read(root / RECEIPTS, build)
+
+
+def read_vllm_receipts(root: Path) -> list[VllmReceipt]:
+    return _read(root / VLLM_RECEIPTS, VllmReceipt)

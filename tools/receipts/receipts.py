@@ -8,13 +8,15 @@ import platform
 import re
 import subprocess
 import sys
+from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
 from tools.receipts.matrices import render_matrices
-from tools.receipts.receipt import RECEIPTS, Receipt, Result, Sources
+from tools.receipts.receipt import RECEIPTS, VLLM_RECEIPTS, Receipt, Result, Sources, VllmReceipt
 from tools.receipts.reports import gpu_of, read_audit, read_bundle, read_gtest
+from tools.receipts.vllm_runs import LEVELS, PLUGIN, read_pytest
 
 _SUITES = ("tests/backend", "tests/parity")
 _BUNDLE = "dist/gpu"
@@ -94,6 +96,21 @@ class Workspace:
             target = f"//{suite}:cuda_test"
             self._keep(f"{name}-{architecture}", target, "cuda", Sources(**sources), read)
 
+    def import_vllm(self, reports: list[Path]) -> None:
+        """Replaces the receipt of each vLLM version and back end that the reports ran on."""
+        plugin, runs = self._root / PLUGIN, defaultdict(list)
+        for report in reports:
+            for test in read_pytest(report, plugin):
+                runs[test.version, test.backend].append(test)
+        sources = Sources.of(self._root, sorted(f"{PLUGIN}/{f.name}" for f in plugin.glob("*.py")))
+        for (version, backend), tests in runs.items():
+            shown = (pair for test in tests for pair in test.features.items())
+            features = dict(sorted(shown, key=lambda pair: (pair[0], LEVELS.index(pair[1]))))
+            path = self._root / VLLM_RECEIPTS / f"{backend}-{version}.json"
+            receipt = VllmReceipt(version, backend, tests[0].device, len(tests), features, sources)
+            receipt.write(path)
+            print(f"wrote {path}")
+
 
 def main(argv: list[str]) -> int:
     parser = argparse.ArgumentParser(prog="receipts", description=__doc__)
@@ -105,14 +122,23 @@ def main(argv: list[str]) -> int:
         f"{_BUNDLE} for a GPU elsewhere (default: cpu fat)",
     )
     parser.add_argument("--gpu-results", metavar="DIR", help="a bundle's results folder to read")
+    parser.add_argument(
+        "--vllm-reports",
+        metavar="XML",
+        nargs="+",
+        help="JUnit reports of tests/python/vllm to read",
+    )
     parser.add_argument("--output_base", help="Bazel's --output_base, if you use your own")
     args = parser.parse_args(argv)
     root = Path(os.environ["BUILD_WORKSPACE_DIRECTORY"])
     workspace = Workspace(root, args.output_base)
     try:
+        here = Path(os.environ["BUILD_WORKING_DIRECTORY"])
         if args.gpu_results:
-            workspace.import_gpu(Path(os.environ["BUILD_WORKING_DIRECTORY"], args.gpu_results))
-        for step in args.steps or ([] if args.gpu_results else ["cpu", "fat"]):
+            workspace.import_gpu(here / args.gpu_results)
+        if args.vllm_reports:
+            workspace.import_vllm([here / report for report in args.vllm_reports])
+        for step in args.steps or ([] if args.gpu_results or args.vllm_reports else ["cpu", "fat"]):
             getattr(workspace, step)()
     except (OSError, ValueError, subprocess.CalledProcessError) as error:
         print(f"receipts: {error}", file=sys.stderr)

@@ -9,6 +9,7 @@ from tools.receipts.matrices import CODEC_TABLE
 from tools.receipts.receipt import Receipt, Sources, read_receipts
 from tools.receipts.receipts import main
 from tools.receipts.reports import read_audit
+from tools.receipts.vllm_runs import PLUGIN, plugin_digest
 
 TABLE = """\
 constexpr auto kCodecTable = std::to_array<Row>({
@@ -185,3 +186,58 @@ def test_bundle_carries_the_hash_of_its_sources(workspace):
     (workspace / "src/cuda/b.cu").write_text("int c;")
     assert import_run(workspace) == 0
     assert "| sm_90 | none | stale |" in matrix(workspace, "architecture")
+
+
+@pytest.fixture
+def plugin(root):
+    (root / PLUGIN).mkdir(parents=True)
+    (root / PLUGIN / "attention.py").write_text("x = 1\n")
+    return root / PLUGIN
+
+
+def vllm_case(plugin, version="0.36.0", body="", **shown):
+    facts = {"vllm": version, "backend": "cpu", "device": "CPU", "plugin": plugin_digest(plugin)}
+    properties = "".join(f'<property name="{n}" value="{v}"/>' for n, v in (facts | shown).items())
+    return f'<testcase name="case">{body}<properties>{properties}</properties></testcase>'
+
+
+def import_vllm(root, *cases):
+    (root / "report.xml").write_text(f"<testsuite>{''.join(cases)}</testsuite>")
+    return main(["--vllm-reports", "report.xml"])
+
+
+def test_a_vllm_feature_is_marked_only_where_a_test_showed_it(root, plugin):
+    cases = [vllm_case(plugin, engine="sinks"), vllm_case(plugin, layer="sinks")]
+    cases += [vllm_case(plugin, "0.32.0", layer="alibi")]
+    assert import_vllm(root, *cases, vllm_case(plugin, body="<skipped/>", engine="sleep")) == 0
+    rows = ["|  | CPU, 0.32.0 | CPU, 0.36.0 |", "| Tests passed | 1 | 2 |"]
+    rows += [
+        "| Sinks | none | engine |",
+        "| ALiBi | layer | none |",
+        "| Sleep mode | none | none |",
+    ]
+    assert set(rows) <= set(matrix(root, "vllm").splitlines())
+
+    (plugin / "attention.py").write_text("x = 2\n")
+    assert import_vllm(root, vllm_case(plugin, engine="sinks")) == 0
+    assert "| Sinks | none | engine |\n| ALiBi | stale | none |" in matrix(root, "vllm")
+
+
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [
+        ({"body": "<failure/>"}, "case failed"),
+        ({"body": "<skipped/>"}, "no test ran"),
+        ({"engine": "teleportation"}, "teleportation is not one of"),
+    ],
+)
+def test_a_bad_vllm_report_writes_no_receipt(root, plugin, capsys, fault, message):
+    assert import_vllm(root, vllm_case(plugin, **fault)) == 1
+    assert message in capsys.readouterr().err and "0.36.0" not in matrix(root, "vllm")
+
+
+def test_a_report_of_an_earlier_plugin_is_refused(root, plugin, capsys):
+    case = vllm_case(plugin)
+    (plugin / "attention.py").write_text("x = 2\n")
+    assert import_vllm(root, case) == 1
+    assert "did not run the present" in capsys.readouterr().err
