@@ -15,7 +15,7 @@ _SEQUENCES, _PROMPT_TOKENS, _NEW_TOKENS = 32, 8192, 96
 _COMPILED_OPERATORS = ("rms_norm", "fused_add_rms_norm", "rotary_embedding")
 
 
-def _uncompiled(graphs: str, sequences: int) -> dict[str, Any]:
+def uncompiled(graphs: str, sequences: int) -> dict[str, Any]:
     """Settings that need neither vLLM's compiled operators nor the torch that it was built for."""
     return {
         "compilation_config": {
@@ -42,7 +42,7 @@ def measure(cache_dtype: str, backend: str | None) -> dict[str, Any]:
         max_num_seqs=_SEQUENCES,
         max_num_batched_tokens=_PROMPT_TOKENS,
         gpu_memory_utilization=0.85,
-        **_uncompiled("FULL_DECODE_ONLY", _SEQUENCES),
+        **uncompiled("FULL_DECODE_ONLY", _SEQUENCES),
     )
     engine = llm.llm_engine
     sampling = SamplingParams(temperature=0, max_tokens=_NEW_TOKENS, ignore_eos=True)
@@ -92,7 +92,7 @@ def compare_drafts(cache_dtype: str) -> dict[str, Any]:
             max_num_batched_tokens=128,
             kv_cache_memory_bytes=1 << 28,
             gpu_memory_utilization=0.1,
-            **_uncompiled(graphs, len(prompts)),
+            **uncompiled(graphs, len(prompts)),
         )
         llm.apply_model(_randomize)
         results = llm.generate(prompts, sampling, use_tqdm=False)

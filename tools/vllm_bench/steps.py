@@ -57,7 +57,7 @@ def _distance(actual: torch.Tensor, expected: torch.Tensor) -> float:
     return float((actual.float() - expected.float()).norm() / expected.float().norm())
 
 
-def _compare(config: Any) -> dict[str, float]:
+def compare(config: Any) -> dict[str, float]:
     requests = list(_COMPARED.values())
     stock, ours = (_filled(config, backend, requests) for backend in _BACKENDS.values())
     step = describe(requests, stock.table, _PAGE_SIZE)
@@ -96,7 +96,7 @@ def _check_manners(layer: Layer, step: Any, inputs: tuple[torch.Tensor, ...]) ->
     assert real <= profiled, f"A step took {real - profiled} bytes more than was profiled."
 
 
-def _time(config: Any, backend: type, requests: list[Request]) -> dict[str, float]:
+def check_and_time(config: Any, backend: type, requests: list[Request]) -> dict[str, float]:
     layers = [_filled(config, backend, requests)]
     while len(layers) < 4 or len(layers) * layers[0].pages.nbytes < _COLD_BYTES:
         layers.append(_filled(config, backend, requests))
@@ -124,13 +124,20 @@ def _time(config: Any, backend: type, requests: list[Request]) -> dict[str, floa
     return result
 
 
-def measure(presets: list[str]) -> Iterator[dict[str, Any]]:
+def prepare(preset: str) -> Any:
     init_workspace_manager(DEVICE)
+    arguments = weightless(LLAMA_3_8B)
+    arguments.update(kv_cache_dtype=preset, max_model_len=32768, max_num_seqs=32)
+    return EngineArgs(**arguments).create_engine_config()
+
+
+def measure(presets: list[str]) -> Iterator[dict[str, Any]]:
     for preset in presets:
-        arguments = weightless(LLAMA_3_8B)
-        arguments.update(kv_cache_dtype=preset, max_model_len=32768, max_num_seqs=32)
-        config = EngineArgs(**arguments).create_engine_config()
-        yield {"preset": preset, "distance from stock": _compare(config)}
+        config = prepare(preset)
+        yield {"preset": preset, "distance from stock": compare(config)}
         for case, requests in _TIMED.items():
-            times = {name: _time(config, backend, requests) for name, backend in _BACKENDS.items()}
+            times = {
+                name: check_and_time(config, backend, requests)
+                for name, backend in _BACKENDS.items()
+            }
             yield {"preset": preset, "case": case, "microseconds per layer": times}

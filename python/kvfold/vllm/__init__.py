@@ -20,6 +20,7 @@ def register() -> None:
         message = "kvfold is off: it supports vLLM %d.%d to %d.%d, and this is %s."
         _logger.warning(message, *OLDEST_VLLM, *NEWEST_VLLM, vllm.__version__)
     else:
-        from kvfold.vllm import selection
+        from kvfold.vllm import selection, startup
 
         selection.install()
+        startup.install()

@@ -1,5 +1,6 @@
 """One layer's store and attend."""
 
+import os
 from functools import cached_property
 from typing import Any
 
@@ -52,7 +53,7 @@ class KvfoldImpl(AttentionImpl[Batch]):
         self.kv_cache_dtype = self._plain_dtype if kv_cache_dtype == "auto" else kv_cache_dtype
         self.unprotected: tuple[Any, torch.nn.Module] | None = None
         """The layer and the module that feeds it, until their weights have been examined."""
-        self._host_balance: kvfold.KeyBalance | None = None
+        self.guard: protection.Guard | None = None
         # A view lives as long as vLLM's tensor, so it never holds memory that vLLM has let go.
         self._views = WeakIdKeyDictionary()
 
@@ -66,25 +67,35 @@ class KvfoldImpl(AttentionImpl[Batch]):
             kvfold.set_threads(torch.get_num_threads())
 
     def process_weights_after_loading(self, act_dtype: torch.dtype) -> None:
-        # Only the first weights count: by a reload, pages and graphs depend on the outcome.
+        self.examine_weights()
+
+    def examine_weights(self) -> None:
+        """Only the first weights count: by a reload, pages and graphs depend on the outcome."""
         if self.unprotected is None:
             return
         (layer, parent), self.unprotected = self.unprotected, None
-        choices = formats.wider(self.kv_cache_dtype, self._plain_dtype)
-        dtype, self._host_balance = protection.choose(choices, layer, parent, self._config)
+        exempt = self.kv_cache_dtype in formats.PLAIN or layer.kv_sharing_target_layer_name
+        if not exempt and os.environ.get("KVFOLD_VLLM_PROTECT") != "0":
+            choices = formats.wider(self.kv_cache_dtype, self._plain_dtype)
+            self.guard = protection.Guard(choices, layer, parent, self._config)
+            self.follow_guard(layer)
+
+    def follow_guard(self, layer: Any) -> None:
+        """Call this before vLLM asks the layer for the size of its pages."""
+        assert self.guard is not None
+        dtype = self.guard.choice.cache_dtype
         if dtype != self.kv_cache_dtype:
-            # vLLM has yet to ask the layer for the size of its pages.
             self.kv_cache_dtype = layer.kv_cache_dtype = dtype
             layer.kv_cache_torch_dtype = STR_DTYPE_TO_TORCH_DTYPE[dtype]
 
     @cached_property
     def key_balance(self) -> kvfold.KeyBalance | None:
         """Copied at first use, since sleep mode discards what is allocated with the weights."""
-        if self._host_balance is None:
+        if self.guard is None or self.guard.key_balance is None:
             return None
         device = current_platform.device_type
         return kvfold.KeyBalance(
-            *(torch.as_tensor(part, device=device) for part in self._host_balance)
+            *(torch.as_tensor(part, device=device) for part in self.guard.key_balance)
         )
 
     def do_kv_cache_update(

@@ -32,6 +32,12 @@ def install() -> AttentionBackendEnum:
     return AttentionBackendEnum[NAME]
 
 
+def may_serve(config: VllmConfig) -> bool:
+    """Whether any layer of an engine can be kvfold's. All of its processes agree."""
+    selected = [config.attention_config.backend, *config.attention_config.backend_per_kind.values()]
+    return is_preset(config.cache_config.cache_dtype) or AttentionBackendEnum[NAME] in selected
+
+
 def _choose(
     stock: Callable[..., str],
     selected_backend: AttentionBackendEnum | None,
@@ -40,7 +46,7 @@ def _choose(
 ) -> str:
     layer, config = attn_selector_config, get_current_vllm_config()
     selected = selected_backend.name if selected_backend else None
-    if layer.attn_type == "decoder" and _is_wanted(selected, layer.kv_cache_dtype, config):
+    if layer.attn_type == "decoder" and _is_wanted(selected_backend, layer.kv_cache_dtype, config):
         from kvfold.vllm.backend import KvfoldBackend
 
         obstacles = "; ".join(KvfoldBackend.obstacles(layer))
@@ -54,9 +60,12 @@ def _choose(
     return stock(others, attn_selector_config=layer, num_heads=num_heads)
 
 
-def _is_wanted(selected: str | None, cache_dtype: str | None, config: VllmConfig) -> bool:
-    if selected not in (None, "TURBOQUANT"):
-        return selected == NAME
+def _is_wanted(
+    selected: AttentionBackendEnum | None, cache_dtype: str | None, config: VllmConfig
+) -> bool:
+    # vLLM forces one of its other backends on some models, but none of those can read a preset.
+    if selected and selected.name != "TURBOQUANT" and not selected.get_path().startswith("vllm."):
+        return selected.name == NAME
     if is_preset(cache_dtype):
         return True
     # Beside a preset, uncompressed layers keep their backend, unless they may have to read another

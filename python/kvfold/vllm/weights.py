@@ -1,12 +1,13 @@
 """What a layer's weights say about its keys and queries, before it has seen a token."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from vllm.distributed import get_tp_group
 from vllm.model_executor.layers.attention import Attention
 from vllm.model_executor.layers.layernorm import GemmaRMSNorm
 
+from kvfold.vllm.ranks import gather
 from kvfold.vllm.rotary import Rotary, draws
 
 # The projection's matrix may be quantized or repacked, so it is not read. This stands for the
@@ -55,17 +56,20 @@ def read_weights(layer: Attention, parent: torch.nn.Module) -> Weights | None:
     query_bias, key_bias, _ = _on_host(bias).split(sizes)
 
     ranks, rank = getattr(projection, "tp_size", 1), getattr(projection, "tp_rank", 0)
-    shards: list[Any] = [((key_bias, key_norm), (query_bias, query_norm))] * ranks
-    if ranks > 1:
-        torch.distributed.all_gather_object(shards, shards[0], group=get_tp_group().cpu_group)
-    # With more ranks than KV heads, neighbouring ranks hold the same one.
-    copies = getattr(projection, "num_kv_head_replicas", 1)
+    shard = ((key_bias, key_norm), (query_bias, query_norm))
+    shards = gather(shard, get_tp_group()) if ranks > 1 else [shard]
+    copies = kv_head_copies(parent)
     first = rank // copies * kv_heads
     return Weights(
         keys=_join([keys for keys, _ in shards[::copies]], dim),
         queries=_join([queries for _, queries in shards], dim),
         local_kv_heads=slice(first, first + kv_heads),
     )
+
+
+def kv_head_copies(parent: torch.nn.Module) -> int:
+    """With more ranks than KV heads, this many neighbouring ranks hold the same one."""
+    return getattr(getattr(parent, "qkv_proj", None), "num_kv_head_replicas", 1)
 
 
 def _on_host(parameter: torch.Tensor) -> torch.Tensor:

@@ -31,6 +31,7 @@ def selecting_kvfold(cache_dtype):
     return config_of(cache_dtype, "KVFOLD")
 
 
+@pytest.mark.layer("presets", "fp8", "chunks")
 @pytest.mark.parametrize("requests", [MIXED, DECODES], ids=["mixed", "decodes"])
 @pytest.mark.parametrize(
     ("cache_dtype", "format"),
@@ -47,6 +48,7 @@ def test_each_cache_type(cache_dtype, format, requests):
     assert worst_error(out, sequences.expected(format, format in PRESETS)) < TOLERANCE
 
 
+@pytest.mark.layer("windows", "softcap", "sinks", "alibi", "hybrid")
 @pytest.mark.parametrize(
     ("in_vllm", "in_kvfold"),
     [
@@ -89,6 +91,7 @@ def test_a_checkpoints_scales_apply_to_fp8_caches_only(cache_dtype, scaled):
     assert worst_error(sequences.through(layer), expected) < TOLERANCE
 
 
+@pytest.mark.layer("shared")
 def test_a_shared_cache_is_read_in_its_owners_format():
     config, sequences = selecting_kvfold(K8V4), Sequences(MIXED)
     owner = layer_of(config, prefix="shared.layers.2.attn")
@@ -115,6 +118,7 @@ def test_padding_rows_are_neither_stored_nor_read():
     assert worst_error(out[: len(expected)], sequences.expected(K8V4, True)) < TOLERANCE
 
 
+@pytest.mark.layer("drafts")
 def test_metadata_follows_lengths_that_change_after_it_is_built():
     # As in the replay of a graph, or a drafter's later steps.
     drafts = [Request(90, 4), Request(17, 4)]

@@ -1,5 +1,6 @@
-"""SmolLM2-135M, and checkpoints derived from it that have what it lacks."""
+"""Small real models, and made-up ones that have what those lack."""
 
+import contextlib
 import json
 import shutil
 from pathlib import Path
@@ -16,25 +17,33 @@ DIM = 64
 # A layer's key bias is in channels that RoPE hardly turns, as most of Qwen2.5's is, or else in ones
 # that it turns too fast for any fixed offset.
 STILL_BIAS_LAYERS, TURNING_BIAS_LAYER = (2, 3, 4, 12, 27), 5
+RANDOM_TOKENS = torch.randint(512, [200], generator=torch.Generator().manual_seed(0)).tolist()
 _ALICE = Path(__file__).parents[3] / "tools/capture_sample/alice.txt"
 
 
-def smollm2():
+def _download(name):
     patterns = ["*.json", "model.safetensors"]
-    return Path(
-        snapshot_download(
-            "HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=patterns, ignore_patterns="*/*"
-        )
-    )
+    return Path(snapshot_download(name, allow_patterns=patterns, ignore_patterns="*/*"))
 
 
-def text(tokens):
+def smollm2():
+    return _download("HuggingFaceTB/SmolLM2-135M-Instruct")
+
+
+def pythia():
+    """Its later layers' keys and queries have huge offsets, which come from the activations."""
+    import_architecture("GPTNeoXForCausalLM")
+    return _download("EleutherAI/pythia-160m")
+
+
+def text(tokens, model=None):
     """The start of Alice in Wonderland, over and over."""
-    ids = Tokenizer.from_file(str(smollm2() / "tokenizer.json")).encode(_ALICE.read_text()).ids
+    tokenizer = Tokenizer.from_file(str((model or smollm2()) / "tokenizer.json"))
+    ids = tokenizer.encode(_ALICE.read_text()).ids
     return (ids * (tokens // len(ids) + 1))[:tokens]
 
 
-def _with_key_bias():
+def _biased_smollm2():
     config = json.loads((smollm2() / "config.json").read_text())
     weights = load_file(smollm2() / "model.safetensors")
     for layer in range(config["num_hidden_layers"]):
@@ -62,14 +71,14 @@ def _save(folder, config, weights):
 
 
 def biased_qwen2(folder):
-    config, weights = _with_key_bias()
+    config, weights = _biased_smollm2()
     config |= {"architectures": ["Qwen2ForCausalLM"], "model_type": "qwen2"}
     return _save(folder, config, weights)
 
 
 def biased_llama_for_two_ranks(folder):
     """The same function with 4 KV heads in place of 3. Nothing reads the fourth."""
-    config, weights = _with_key_bias()
+    config, weights = _biased_smollm2()
     config |= {"num_attention_heads": 12, "num_key_value_heads": 4, "head_dim": DIM}
     config |= {"attention_bias": True}
     for name, weight in list(weights.items()):
@@ -89,4 +98,28 @@ def random_model(folder, model_type, **config):
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **shape | config))
     model.save_pretrained(folder)
     import_architecture(type(model).__name__)
+    return folder
+
+
+@contextlib.contextmanager
+def weights_of(folder):
+    """Saves what the block changes."""
+    weights = load_file(folder / "model.safetensors")
+    yield weights
+    save_file(weights, folder / "model.safetensors")
+
+
+def with_key_bias(folder, layer, **config):
+    """A random Qwen2, with a layer that needs a balance."""
+    with weights_of(random_model(folder, "qwen2", max_position_embeddings=2048, **config)) as saved:
+        saved[f"model.layers.{layer}.self_attn.k_proj.bias"].view(-1, DIM)[:, DIM // 2 - 1] = 300
+    return folder
+
+
+def with_huge_keys(folder, layer, **config):
+    """A random model, whose projection makes one of a layer's key channels drown the others."""
+    name = f"model.layers.{layer}.self_attn.{{}}_proj.weight".format
+    with weights_of(random_model(folder, **config)) as saved:
+        saved[name("k")].unflatten(0, (-1, DIM))[:, 16] *= 1e5
+        saved[name("q")].unflatten(0, (-1, DIM))[:, 16 :: DIM // 2] = 0
     return folder

@@ -9,6 +9,9 @@ from vllm.v1.attention import selector
 
 from tools.vllm_bench.models import import_architecture
 
+# Small, so that most tokens read the packed cache.
+CHUNKS = {"max_num_batched_tokens": 64, "max_num_seqs": 4}
+
 
 @contextlib.contextmanager
 def engine(model, **arguments):
@@ -17,8 +20,8 @@ def engine(model, **arguments):
     selector._cached_get_attn_backend.cache_clear()
     defaults = {"max_model_len": 1024, "kv_cache_memory_bytes": 64 << 20}
     # Most CPUs multiply float32 several times faster than bfloat16.
-    defaults |= {"dtype": "float32"}
-    llm = LLM(str(model), enforce_eager=True, skip_tokenizer_init=True, **defaults | arguments)
+    defaults |= {"dtype": "float32", "enforce_eager": True}
+    llm = LLM(str(model), skip_tokenizer_init=True, **defaults | arguments)
     try:
         yield llm
     finally:

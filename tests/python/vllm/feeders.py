@@ -5,6 +5,7 @@ from vllm.config import set_current_vllm_config
 from vllm.model_executor.layers.layernorm import RMSNorm
 from vllm.model_executor.layers.linear import QKVParallelLinear
 
+from kvfold.vllm.samples import Sample
 from tests.python.vllm.layers import DIM, HEADS, KV_HEADS, layer_of
 
 
@@ -34,3 +35,7 @@ class Feeder(torch.nn.Module):
         self.layer = layer_of(config, **shape)
         self.attn = self.layer.attention
         self.attn.impl.process_weights_after_loading(torch.bfloat16)
+
+    def calibrate(self, keys, queries):
+        self.attn.impl.guard.check(self.attn, Sample(keys, queries))
+        self.attn.impl.follow_guard(self.attn)

@@ -1,16 +1,19 @@
-"""What takes too long for every change: long prompts, tensor parallelism and KV transfer."""
+"""What takes too long for every change: long prompts, several ranks and rarer options."""
 
 import math
+import re
+import statistics
 import time
 
 import pytest
-from vllm.config import KVTransferConfig
+import torch
 
 from tests.python.vllm import checkpoints
-from tests.python.vllm.engines import engine, generate
+from tests.python.vllm.engines import CHUNKS, engine, generate, logprobs
 from tests.python.vllm.server import serving
 
 
+@pytest.mark.engine("tensor parallel")
 def test_tensor_parallelism_of_two_against_one(tmp_path):
     model, prompt = (
         checkpoints.biased_llama_for_two_ranks(tmp_path / "model"),
@@ -37,24 +40,67 @@ def test_tensor_parallelism_of_two_against_one(tmp_path):
     assert sum(gaps) / len(gaps) < 0.01
 
 
-def test_protected_pages_pass_between_instances_with_different_limits(tmp_path):
-    model = checkpoints.biased_qwen2(tmp_path / "model")
-    storage = {"shared_storage_path": str(tmp_path / "pages")}
+@pytest.mark.engine("calibration", "tensor parallel", "pipeline")
+def test_calibration_has_one_outcome_however_the_model_is_split(tmp_path):
+    flags = ["--kv-cache-dtype", "turboquant_4bit_nc", "--kv-cache-memory-bytes", "64M"]
+    flags += ["--max-model-len", "1024", "--max-num-batched-tokens", "256"]
+    prompt = checkpoints.text(512, checkpoints.pythia())
 
-    def run(limit):
-        transfer = KVTransferConfig(
-            kv_connector="ExampleConnector", kv_role="kv_both", kv_connector_extra_config=storage
-        )
-        arguments = {"kv_cache_dtype": "turboquant_4bit_nc", "enable_prefix_caching": False}
-        with engine(model, max_model_len=limit, kv_transfer_config=transfer, **arguments) as llm:
-            (result,) = generate(llm, [checkpoints.text(300)], 8)
-        return result.num_cached_tokens, result.outputs[0].token_ids
+    def run(*split):
+        with serving(tmp_path, checkpoints.pythia(), *flags, *split) as server:
+            (choice,) = server.complete(prompt, max_tokens=1, echo=True, logprobs=0)["choices"]
+            (tag,) = set(re.findall(r"have the tag (\w+)", server.log()))
+        return tag, math.exp(-statistics.mean(choice["logprobs"]["token_logprobs"][1:-1]))
 
-    cached, tokens = run(1024)
-    assert cached == 0 and run(2048) == (256, tokens)
+    tag, perplexity = run()
+    for split in ("--tensor-parallel-size", "--pipeline-parallel-size"):
+        # This model amplifies rounding enough to change a greedy token.
+        assert run(split, "2") == (tag, pytest.approx(perplexity, rel=0.03))
 
 
-@pytest.mark.parametrize("tokens", [10_000, 32_000])
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        pytest.param({"enable_lora": True, "dtype": "bfloat16"}, marks=pytest.mark.engine("lora")),
+        pytest.param(
+            {"enforce_eager": False, "compilation_config": {"backend": "eager"}},
+            marks=pytest.mark.engine("dynamo"),
+        ),
+        pytest.param(
+            {"kv_cache_dtype": "fp8", "attention_backend": "KVFOLD", "dtype": "bfloat16"},
+            marks=pytest.mark.engine("fp8"),
+        ),
+        {"enable_prompt_embeds": True},
+    ],
+    ids=["lora", "dynamo", "fp8", "prompt embeddings"],
+)
+def test_other_options_keep_the_scores(tmp_path, arguments):
+    model = checkpoints.random_model(tmp_path, "llama", num_hidden_layers=6)
+
+    def scores(**arguments):
+        with engine(model, **CHUNKS | arguments) as llm:
+            return torch.tensor(logprobs(llm, checkpoints.RANDOM_TOKENS))
+
+    exact, packed = scores(), scores(**{"kv_cache_dtype": "turboquant_k8v4"} | arguments)
+    assert (packed - exact).abs().mean() < 0.05 * exact.std()
+
+
+@pytest.mark.engine("draft model")
+def test_a_draft_model_changes_no_token(tmp_path):
+    model = checkpoints.random_model(tmp_path, "llama", num_hidden_layers=6)
+    drafts = {"method": "draft_model", "model": str(model), "num_speculative_tokens": 2}
+
+    def tokens(**arguments):
+        with engine(model, kv_cache_dtype="turboquant_k8v4", **CHUNKS | arguments) as llm:
+            return generate(llm, [checkpoints.RANDOM_TOKENS], 12)[0].outputs[0].token_ids
+
+    assert tokens() == tokens(speculative_config=drafts)
+
+
+@pytest.mark.engine("prefix caching")
+@pytest.mark.parametrize(
+    "tokens", [pytest.param(1000 * k, marks=pytest.mark.engine(f"{k}k")) for k in (10, 32)]
+)
 def test_a_long_completion(tmp_path, tokens):
     flags = ["--kv-cache-dtype", "turboquant_k8v4", "--kv-cache-memory-bytes", "1G"]
     # SmolLM2 was trained on 8192 positions, so beyond them this checks the engine, not the text.

@@ -11,6 +11,7 @@ from tests.python.vllm.layers import (
     Sequences,
     config_of,
     layer_of,
+    vllm_log,
     worst_error,
 )
 from tests.python.vllm.ranks import on_each_rank
@@ -20,6 +21,7 @@ PRESET = "turboquant_4bit_nc"
 ONE_KV_HEAD = {"num_key_value_heads": 1}
 
 
+@pytest.mark.layer("context parallel")
 @pytest.mark.parametrize("run_length", [1, 16])
 def test_decode_context_parallelism(tmp_path, run_length):
     # vLLM's CPU engine cannot assign these slots, so the test does.
@@ -54,6 +56,7 @@ def test_decode_context_parallelism(tmp_path, run_length):
     assert worst_error(out, expected) < TOLERANCE + 2**-8
 
 
+@pytest.mark.layer("tensor parallel")
 @pytest.mark.parametrize("kv_heads", [2, 1], ids=["split", "replicated"])
 def test_protection_does_not_depend_on_the_number_of_ranks(tmp_path_factory, kv_heads):
     # Only the last rank's own weights show that the layer needs it.
@@ -76,3 +79,31 @@ def test_protection_does_not_depend_on_the_number_of_ranks(tmp_path_factory, kv_
     ((dtype, balance),) = protections(1)
     heads = [0, kv_heads - 1]
     assert protections(2) == [(dtype, [[part[head]] for part in balance]) for head in heads]
+
+
+@pytest.mark.parametrize("kv_heads", [2, 1], ids=["split", "replicated"])
+def test_calibration_does_not_depend_on_the_number_of_ranks(tmp_path_factory, kv_heads):
+    generator = torch.Generator().manual_seed(0)
+    keys = torch.randn(200, kv_heads, 64, generator=generator)
+    queries = torch.randn(200, HEADS, 64, generator=generator)
+    # Only the last rank's own queries show that the layer needs it.
+    queries[:, :-1] /= 1000
+    keys += 300 * torch.randn(64, generator=generator)
+
+    def reports(ranks):
+        config = config_of(
+            PRESET, model={"num_key_value_heads": kv_heads}, tensor_parallel_size=ranks
+        )
+
+        def calibrate(rank):
+            block = Feeder(config, key_bias=key_bias(0, 0, kv_heads))
+            shares = keys.chunk(ranks, dim=1)
+            with vllm_log() as log:
+                block.calibrate(shares[rank % len(shares)], queries.chunk(ranks, dim=1)[rank])
+            return block.attn.kv_cache_dtype, [line.partition(": ")[2] for line in log]
+
+        return on_each_rank(calibrate, config, tmp_path_factory.mktemp("ranks"))
+
+    ((dtype, lines),), (first, second) = reports(1), reports(2)
+    assert dtype == first[0] == second[0] == "bfloat16"
+    assert len(lines) == 1 and first[1] == lines

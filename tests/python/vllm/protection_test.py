@@ -7,9 +7,10 @@ from vllm.distributed import cleanup_dist_env_and_memory
 from vllm.model_executor.layers.layernorm import GemmaRMSNorm
 from vllm.model_executor.layers.rotary_embedding import get_rope
 
+import kvfold
 from kvfold.vllm import rotary
 from tests.python.vllm.feeders import Feeder, key_bias
-from tests.python.vllm.layers import DIM, MIXED, Sequences, config_of, vllm_log, worst_error
+from tests.python.vllm.layers import DIM, HEADS, KV_HEADS, MIXED, Sequences, config_of, worst_error
 from tests.python.vllm.ranks import join_group
 from tools.vllm_bench.rig import Request
 
@@ -60,11 +61,44 @@ def test_norm_weights():
     assert outcome(norms=gemma, norm_class=GemmaRMSNorm) == (PRESET, True)
 
 
+@pytest.mark.layer("calibration")
+@pytest.mark.parametrize(
+    ("cache_dtype", "bias", "offset", "expected"),
+    [
+        (PRESET, 0, 0, (PRESET, False)),
+        (PRESET, 0, 30, (PRESET, False)),
+        ("turboquant_3bit_nc", 0, 100, ("turboquant_k8v4", False)),
+        (PRESET, 0, 3000, ("bfloat16", False)),
+        ("fp8", 0, 3000, ("bfloat16", False)),
+        (PRESET, 0, 1e6, ("bfloat16", False)),
+        (PRESET, 300, 0, (PRESET, True)),
+        (PRESET, 300, 3000, ("bfloat16", False)),
+        (PRESET, 0, torch.nan, (PRESET, False)),
+    ],
+)
+def test_an_offset_that_no_weight_shows(cache_dtype, bias, offset, expected):
+    bias, sequences = key_bias(bias, STILL), Sequences([Request(0, 250)])
+    block = Feeder(config_of(cache_dtype, "KVFOLD", ROPE), bias)
+    queries, keys, _ = (side.float().cpu() for side in sequences.new())
+    block.calibrate(keys + bias + offset * torch.linspace(-1, 1, DIM) / 4.7, queries)
+    assert (block.attn.kv_cache_dtype, block.attn.impl.key_balance is not None) == expected
+
+
+def test_noise_that_moves_no_attention_is_left_alone():
+    block, keys = Feeder(config_of(PRESET)), Sequences([Request(0, 250)]).keys[0].float().cpu()
+    # Each query picks its own token by a wide margin.
+    queries = 100 * keys.repeat_interleave(HEADS // KV_HEADS, dim=1)
+    block.calibrate(keys, queries)
+    assert kvfold.logit_noise(PRESET, keys, queries, scale=0.15) > 10
+    assert block.attn.kv_cache_dtype == PRESET
+
+
 def test_it_can_be_turned_off(monkeypatch):
     monkeypatch.setenv("KVFOLD_VLLM_PROTECT", "0")
     assert outcome(key_bias=key_bias(3000, TURNING)) == (PRESET, False)
 
 
+@pytest.mark.layer("weights")
 def test_attention_survives_a_large_offset(monkeypatch):
     def error(size):
         bias, sequences = key_bias(size, STILL), Sequences([Request(197, 4)] * len(MIXED))
@@ -85,9 +119,16 @@ def test_instances_that_exchange_pages_agree_whatever_their_limits():
         config = config_of(PRESET, model=ROPE, max_model_len=length, kv_transfer_config=transfer)
         return Feeder(config, key_bias=key_bias(100, STILL)).attn.impl.key_balance
 
-    with vllm_log() as log:
-        torch.testing.assert_close(balance(1024), balance(4096), rtol=0, atol=0)
-    assert any("pages differ from stock" in line for line in log)
+    torch.testing.assert_close(balance(1024), balance(4096), rtol=0, atol=0)
+
+
+def test_layers_that_would_misread_each_other_are_described_apart():
+    def description(size, channel=STILL):
+        block = Feeder(config_of(PRESET, model=ROPE), key_bias(size, channel))
+        return block.attn.impl.guard.describe()
+
+    assert description(300) == description(300)
+    assert len({description(0), description(300), description(302), description(3e3, TURNING)}) == 4
 
 
 @pytest.mark.parametrize("neox", [True, False])

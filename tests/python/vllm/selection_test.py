@@ -25,14 +25,24 @@ def backend_name(config, cache_dtype, **options):
         return get_attn_backend(64, torch.bfloat16, cache_dtype, **options).get_name()
 
 
-@pytest.mark.parametrize("backend", [None, "TURBOQUANT", "KVFOLD"])
+@pytest.mark.parametrize("backend", [None, "TURBOQUANT", "KVFOLD", "TRITON_ATTN"])
 def test_presets_run_on_kvfold(backend):
     assert backend_name(config_of(K8V4, backend), K8V4) == "KVFOLD"
+
+
+def test_another_plugins_backend_keeps_its_presets(monkeypatch):
+    monkeypatch.setattr(AttentionBackendEnum, "get_path", lambda _: "someones.Backend")
+    assert not selection._is_wanted(AttentionBackendEnum.CUSTOM, K8V4, config_of(K8V4))
 
 
 def test_other_caches_only_when_asked():
     assert backend_name(config_of("auto"), "auto") != "KVFOLD"
     assert backend_name(config_of("auto", "KVFOLD"), "auto") == "KVFOLD"
+
+
+def test_other_engines_start_as_if_kvfold_were_not_there():
+    assert not selection.may_serve(config_of("fp8"))
+    assert selection.may_serve(config_of(K8V4)) and selection.may_serve(config_of("fp8", "KVFOLD"))
 
 
 def test_encoders_keep_their_backend():
