@@ -1,6 +1,7 @@
-"""Creates the conda environment on a machine that has no micromamba: SPECS_FILE PREFIX."""
+"""Creates a conda environment on a machine that has no micromamba: SPECS_FILE PREFIX."""
 
 import asyncio
+import os
 import sys
 from pathlib import Path
 
@@ -18,3 +19,5 @@ async def create(specs_file: Path, prefix: Path) -> None:
 
 if __name__ == "__main__":
     asyncio.run(create(Path(sys.argv[1]), Path(sys.argv[2])))
+    # rattler's threads can still call into Python, which aborts if it is shutting down by then.
+    os._exit(0)
