@@ -13,6 +13,7 @@
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_split.h"
+#include "absl/strings/strip.h"
 #include "src/cli/command_line.h"
 #include "src/cli/report.h"
 #include "src/core/messages.h"
@@ -35,6 +36,7 @@ absl::StatusOr<std::vector<std::string>> ReadCases(const std::string& path) {
   std::vector<std::string> lines;
   for (std::string text; std::getline(file, text);) {
     for (std::string_view line : absl::StrSplit(text, '\r')) {
+      absl::ConsumePrefix(&line, "\uFEFF");  // Windows starts UTF-8 with this mark.
       line = absl::StripAsciiWhitespace(line.substr(0, line.find('#')));
       if (!line.empty()) lines.emplace_back(line);
     }

@@ -96,7 +96,7 @@ def test_a_case_that_cannot_fit_fails_alone():
 
 
 def test_each_line_of_a_file_replaces_options_and_fails_alone():
-    lines = "-s 1x16 -f q4_0  # A comment.\r\n\n--sise 1x8\r-s 8k\n--op store --tokens 3\n"
+    lines = "\ufeff-s 1x16 -f q4_0  # A comment.\r\n\n--sise 1x8\r-s 8k\n--op store --tokens 3\n"
     result = run(*SMALL, "--no-baseline", "--json", "--cases", "-", input=lines)
     first, misspelt, wrong, last = map(json.loads, result.stdout.splitlines())
     assert first["options"] == "-s 1x16 -f q4_0"
