@@ -138,7 +138,7 @@ class CudaRig final : public Rig {
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<Rig>> MakeCudaRig(Device device, Context context) {
+absl::StatusOr<std::unique_ptr<Rig>> MakeCudaRig(Device device, const Context& context) {
   KVFOLD_RETURN_IF_ERROR(Check(cudaSetDevice(device.index()), "select the device"));
   int l2_bytes = 0;
   KVFOLD_RETURN_IF_ERROR(
@@ -147,9 +147,10 @@ absl::StatusOr<std::unique_ptr<Rig>> MakeCudaRig(Device device, Context context)
   // A blocking stream, so that its work follows Buffer's zeroing and copies.
   cudaStream_t stream = nullptr;
   KVFOLD_RETURN_IF_ERROR(Check(cudaStreamCreate(&stream), "create a stream"));
-  context.stream = stream;
-  return std::make_unique<CudaRig>(device, context, Owned<cudaStream_t>(stream, cudaStreamDestroy),
-                                   l2_bytes);
+  Context on_stream = context;
+  on_stream.stream = stream;
+  return std::make_unique<CudaRig>(device, on_stream,
+                                   Owned<cudaStream_t>(stream, cudaStreamDestroy), l2_bytes);
 }
 
 }  // namespace kvfold::cli

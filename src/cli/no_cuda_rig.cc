@@ -3,7 +3,7 @@
 
 namespace kvfold::cli {
 
-absl::StatusOr<std::unique_ptr<Rig>> MakeCudaRig(Device /*device*/, Context /*context*/) {
+absl::StatusOr<std::unique_ptr<Rig>> MakeCudaRig(Device /*device*/, const Context& /*context*/) {
   return absl::UnavailableError("this kvfold was built without CUDA");
 }
 

@@ -84,7 +84,7 @@ class Rig {
 };
 
 std::unique_ptr<Rig> MakeCpuRig(Context context);
-absl::StatusOr<std::unique_ptr<Rig>> MakeCudaRig(Device device, Context context);
+absl::StatusOr<std::unique_ptr<Rig>> MakeCudaRig(Device device, const Context& context);
 
 }  // namespace kvfold::cli
 
