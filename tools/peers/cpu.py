@@ -13,9 +13,10 @@ import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import torch
+
+from tools.peers.ggml import Ggml, InitParams
 
 Times = Iterator[tuple[str, float]]  # A contender's name, and its seconds per call.
 
@@ -81,31 +82,7 @@ def time_torch(problem: Problem, dtype: str) -> Times:
         yield name, problem.median(lambda: sdpa(grouped, k, v))
 
 
-class InitParams(ctypes.Structure):
-    _fields_ = (("size", ctypes.c_size_t), ("buffer", ctypes.c_void_p), ("no_alloc", ctypes.c_bool))
-
-
-class Ggml:
-    """ggml's C interface, in which Python's int stands for an int64_t, a size or a pointer."""
-
-    def __init__(self, library: Path) -> None:
-        self._library = ctypes.CDLL(str(library.resolve()))
-        self._library.ggml_type_name.restype = ctypes.c_char_p
-
-    def _call(self, name: str, *arguments: Any) -> int:
-        function = self._library[f"ggml_{name}"]
-        function.restype = ctypes.c_int64
-        return int(function(*(ctypes.c_int64(a) if isinstance(a, int) else a for a in arguments)))
-
-    def _type(self, name: str) -> int:
-        # The list of types has no end mark, so the one that is wanted must be in it.
-        if name.startswith("turbo") and not hasattr(self._library, "ggml_turbo_wht"):
-            sys.exit(f"this ggml has no {name}")
-        kind = 0
-        while self._library.ggml_type_name(kind) != name.encode():
-            kind += 1
-        return kind
-
+class CpuGgml(Ggml):
     def _tensor(self, context: int, type_name: str, values: torch.Tensor) -> int:
         kind = self._type(type_name)
         tensor = self._call("new_tensor_4d", context, kind, *reversed(values.shape))
@@ -187,7 +164,7 @@ def main() -> None:
         query_heads, kv_heads, head_dim, args.context, args.queries, args.threads, args.seconds
     )
     torch.set_num_threads(problem.threads)
-    ggml = Ggml(args.ggml) if args.ggml else None
+    ggml = CpuGgml(args.ggml) if args.ggml else None
 
     def one_round() -> Times:
         yield from time_kvfold(problem, args.kvfold.resolve(), args.format)

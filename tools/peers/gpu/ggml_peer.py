@@ -13,7 +13,7 @@ from types import SimpleNamespace
 import torch
 
 from tools.oracle import ggml_goldens
-from tools.peers import cpu
+from tools.peers.ggml import Ggml, InitParams
 from tools.peers.gpu import reference
 from tools.peers.gpu.cases import HEAD_DIM, KV_HEADS, QUERY_HEADS, Case
 from tools.peers.gpu.sampling import cold_copies
@@ -38,7 +38,7 @@ def _load_lazily(library: Path) -> None:
         raise OSError(libc.dlerror().decode())
 
 
-class _Cuda(cpu.Ggml):
+class _Cuda(Ggml):
     """ggml's CUDA back end. Shapes are in torch's order, the reverse of ggml's."""
 
     def __init__(self, library: Path) -> None:
@@ -48,7 +48,7 @@ class _Cuda(cpu.Ggml):
             raise OSError("ggml found no GPU")
 
     def new_context(self, cleanup: ExitStack) -> int:
-        context = self._call("init", cpu.InitParams(_CONTEXT_BYTES, None, True))
+        context = self._call("init", InitParams(_CONTEXT_BYTES, None, True))
         cleanup.callback(self._call, "free", context)
         return context
 
