@@ -111,7 +111,9 @@ def weights_of(folder):
 
 def with_key_bias(folder, layer, **config):
     """A random Qwen2, with a layer that needs a balance."""
-    with weights_of(random_model(folder, "qwen2", max_position_embeddings=2048, **config)) as saved:
+    # Some releases derive its head size from the hidden size.
+    config |= {"hidden_size": 4 * DIM, "max_position_embeddings": 2048}
+    with weights_of(random_model(folder, "qwen2", **config)) as saved:
         saved[f"model.layers.{layer}.self_attn.k_proj.bias"].view(-1, DIM)[:, DIM // 2 - 1] = 300
     return folder
 

@@ -135,7 +135,7 @@ def test_the_same_balance_comes_with_no_word_from_the_loader(tmp_path, monkeypat
     with engine(model, kv_cache_dtype=FOUR_BITS, max_model_len=2048, **CHUNKS) as llm:
         sizes = [float(part.abs().sum()) for part in layers_of(llm)[2].impl.key_balance]
     # Pages that were saved without a tag can be read only with the balance of their day.
-    assert sizes == pytest.approx([347.42007, 36.418087], rel=1e-6)
+    assert sizes == pytest.approx([673.96045, 74.71157], rel=1e-6)
 
 
 @pytest.mark.engine("transfer", "weights")

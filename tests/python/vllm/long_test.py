@@ -44,6 +44,8 @@ def test_tensor_parallelism_of_two_against_one(tmp_path):
 def test_calibration_has_one_outcome_however_the_model_is_split(tmp_path):
     flags = ["--kv-cache-dtype", "turboquant_4bit_nc", "--kv-cache-memory-bytes", "64M"]
     flags += ["--max-model-len", "1024", "--max-num-batched-tokens", "256"]
+    # Its own type. In float32 the cache would hold bf16, which is too coarse for these keys.
+    flags += ["--dtype", "float16"]
     prompt = checkpoints.text(512, checkpoints.pythia())
 
     def run(*split):
