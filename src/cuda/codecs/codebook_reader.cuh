@@ -111,7 +111,9 @@ struct CodebookReader {
       vector.offset += chunk * kChunkBytes;
       if (source.coded_dim < kTurboBlockDim) first &= source.coded_dim - 1;
     }
-    Codes<kCount> codes = {LoadRun<kCount * kLowBits / 8>(vector + first / 8 * kLowBits), {}};
+    constexpr int kLowBytes = kCount * kLowBits / 8;
+    Codes<kCount> codes = {
+        LoadRun<kLowBytes>(vector + first / 8 * kLowBits, source.even && kLowBytes % 2 == 0), {}};
     if constexpr (kHasHighPlane) {
       const Place high = vector + kTurboLowPlaneBytes + first / 8;
       if (kCount == 16 && source.even) {

@@ -1,5 +1,5 @@
-// The reader of minmax, q8_0 and q4_0. It gives each code less the middle one, because sums of
-// codes that are all positive would cancel against the minimum, and lose their precision.
+// The reader of minmax, q8_0 and q4_0. Sums of codes that are all positive would cancel against the
+// minimum and lose their precision, so it gives each code less the middle one.
 #ifndef SRC_CUDA_CODECS_UNIFORM_READER_CUH_
 #define SRC_CUDA_CODECS_UNIFORM_READER_CUH_
 
@@ -11,6 +11,12 @@
 namespace kvfold::cuda {
 
 constexpr int MiddleCode(int bits) { return 1 << (bits - 1); }
+constexpr int LargestCode(int bits) { return (1 << bits) - 1; }
+
+// What turns element `index` of AcrossUncentred into its code.
+KVFOLD_DEVICE float UnitOfUncentred(int bits, int index) {
+  return __uint_as_float((127U + 24 - index * bits % 8) << 23);
+}
 
 // What the middle code of a minmax vector stands for.
 KVFOLD_DEVICE float MiddleValue(const Source& source, Place vector) {
@@ -29,16 +35,22 @@ struct UniformReader {
 
   // oracle[q4-0-read]: ggml-quants.c:459-477
   template <int kCount>
-  static KVFOLD_DEVICE Codes<kCount> Load(const Source& /*source*/, Place vector, int chunk,
+  static KVFOLD_DEVICE Codes<kCount> Load(const Source& source, Place vector, int chunk,
                                           int first) {
     constexpr int kBytes = kCount * kStride / 8;
     if constexpr (kIsBlock) {
       constexpr int kCodeBytes = kIntBlockDim * kBits / 8;
       const Place codes = vector + chunk * (kBlockHeaderBytes + kCodeBytes) + kBlockHeaderBytes;
       const auto index = static_cast<uint32_t>(first);
-      return LoadRun<kBytes>(codes + index % kCodeBytes, static_cast<int>(index / kCodeBytes * 4));
+      Codes<kCount> run = LoadRun<kBytes>(codes + index % kCodeBytes);
+      if constexpr (kBits == 4) {
+#pragma unroll
+        for (uint32_t& word : run.words) word >>= index / kCodeBytes * 4;
+      }
+      return run;
     } else {
-      return LoadRun<kBytes>(vector + (chunk * kTurboBlockDim + first) / 8 * kBits);
+      return LoadRun<kBytes>(vector + (chunk * kTurboBlockDim + first) / 8 * kBits,
+ source.even && kBytes % 2 == 0);
     }
   }
 
@@ -70,6 +82,18 @@ struct UniformReader {
     }
   }
 
+  // Across, in half the instructions: a code that is masked where it lies is a subnormal f16, which
+  // UnitOfUncentred turns into the code. Mirrored codes count down from the largest.
+  template <int kCount>
+  static KVFOLD_DEVICE void AcrossUncentred(const Codes<kCount>& a, const Codes<kCount>& b,
+                                            bool mirrored, uint32_t (&pairs)[kCount]) {
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      const uint32_t windows = Windows(a.words, b.words, i * kStride / 8);
+      pairs[i] = (mirrored ? ~windows : windows) & (LargestCode(kBits) * 0x10001U << i * kStride % 8);
+    }
+  }
+
  private:
   // The 16 bits from a byte on, of a and above them of b.
   template <int kWords>
@@ -85,7 +109,7 @@ struct UniformReader {
 
   // An f16 from 1024 to 2048 counts its mantissa in ones, so a code needs no shift to become one.
   static KVFOLD_DEVICE uint32_t Centred(uint32_t windows, int low_position, int high_position) {
-    constexpr uint32_t kCode = (1U << kBits) - 1;
+    constexpr uint32_t kCode = LargestCode(kBits);
     constexpr uint32_t kTwosComplement = kBits == 8 ? 0x80 : 0;
     const uint32_t offset_codes =
         MaskAndFlip(windows, kCode << low_position | kCode << (16 + high_position),

@@ -85,6 +85,7 @@ class Accumulator {
     constexpr int kPlanes = kOperand == Operand::kBf16 ? 2 : 1;
     constexpr int kChunk = ChunkDim(kFamily, kDim);
     constexpr int kCount = kChunk / 8;
+    constexpr bool kUncentred = kFamily == Family::kMinmax;
     uint32_t b[kColumnTiles][2][kPlanes];
 #pragma unroll
     for (int chunk = 0; chunk < kDim / kChunk; ++chunk) {
@@ -96,11 +97,13 @@ class Accumulator {
           if (!IsFloat(kFamily)) {
             scale = chunk == 0 ? scales.first[row] : source.Scale(scale_vectors[row], chunk);
           }
+          if (kUncentred && IsMirrored(row)) scale = -scale;
 #pragma unroll
           for (int tile = 0; tile < kColumnTiles; ++tile) {
             const float low = weights[tile][2 * row] * scale;
             const float high = weights[tile][2 * row + 1] * scale;
             const uint32_t pair = PackPair<kOperand>(low, high);
+            if (kUncentred) Centre(tile, pair, source.bits, IsMirrored(row));
             b[tile][row][0] = Transpose(pair);
             if constexpr (kPlanes > 1) b[tile][row][1] = Transpose(Bf16Remainder(low, high));
           }
@@ -113,8 +116,13 @@ class Accumulator {
         const auto load = [&](Place vector) {
           return ValueReader::template Load<kCount>(source, vector, chunk, LaneRow() * kCount);
         };
-        ValueReader::template Across<kCount>(source, load(vectors[2 * half]),
-                                             load(vectors[2 * half + 1]), values[half]);
+        const auto first = load(vectors[2 * half]);
+        const auto second = load(vectors[2 * half + 1]);
+        if constexpr (kUncentred) {
+          ValueReader::template AcrossUncentred<kCount>(first, second, IsMirrored(half), values[half]);
+        } else {
+          ValueReader::template Across<kCount>(source, first, second, values[half]);
+        }
       }
 #pragma unroll
       for (int i = 0; i < kCount; i += 2) {
@@ -130,9 +138,9 @@ class Accumulator {
   }
 
   // Writes a partial result to shared memory. A poisoned one makes its rows NaN.
-  KVFOLD_DEVICE void Write(uint32_t partial, int columns, Family value_family,
+  KVFOLD_DEVICE void Write(uint32_t partial, int columns, const Source& values,
                            bool poisoned) const {
-    const int count = ChunkDim(value_family, kDim) / 8;
+    const int count = ChunkDim(values.family, kDim) / 8;
 #pragma unroll
     for (int column = 0; column < kOwnColumns; ++column) {
       const float weights = Sum(weights_[column], 4, kLanes);
@@ -145,7 +153,9 @@ class Accumulator {
 #pragma unroll
       for (int i = 0; i < kDim / 8; i += 4) {
         const auto sum = [&](int j) {
-          return sums_[column / 2][(i + j) / 2][j % 2 * 2 + column % 2] + bias;
+          const float unit =
+              values.family == Family::kMinmax ? UnitOfUncentred(values.bits, i + j) : 1.0F;
+          return fmaf(sums_[column / 2][(i + j) / 2][j % 2 * 2 + column % 2], unit, bias);
         };
         const int dim = (i & -count) * 8 + LaneRow() * count + (i & (count - 1));
         Shared<float4>(row + 4 * dim) = {sum(0), sum(1), sum(2), sum(3)};
@@ -164,6 +174,19 @@ class Accumulator {
   static KVFOLD_DEVICE void ForEachKey(Body body) {
 #pragma unroll
     for (int i = 0; i < 2 * kOwnColumns; ++i) body(i / 2, i % 2);
+  }
+
+  // Half of a tile's minmax codes are mirrored and their weights negated. Their sums then stay as
+  // small as those of centred codes.
+  static constexpr bool IsMirrored(int half) { return half == 1; }
+
+  // Takes away what the middle code adds to the sums, by the very weights that tensor cores get.
+  KVFOLD_DEVICE void Centre(int tile, uint32_t weights, int bits, bool mirrored) {
+    const auto middle =
+        static_cast<float>(mirrored ? LargestCode(bits) - MiddleCode(bits) : MiddleCode(bits));
+    const float2 rounded = UnpackPair<Operand::kF16>(weights);
+    bias_[2 * tile] -= rounded.x * middle;
+    bias_[2 * tile + 1] -= rounded.y * middle;
   }
 
   // Brings the largest product down to 2^10, so that logits can rise by 6 before the next time.

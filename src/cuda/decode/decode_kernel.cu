@@ -178,7 +178,7 @@ class TeamMember {
     // Through a shuffle, or the compiler would keep its address in registers over the tile loop.
     auto* health = BitCast<Health*>(Uniform(BitCast<uint64_t>(params_.health)));
     if (Lane() == 0) ReportFaults(health, faults);
-    sums.Write(RingOf(post_.warp), Note().segment.columns.count, values_.source().family,
+    sums.Write(RingOf(post_.warp), Note().segment.columns.count, values_.source(),
                (faults | Note().segment.sequence.faults) != 0);
   }
 

@@ -104,6 +104,23 @@ class TeamQueries {
   uint32_t address_;
 };
 
+// Short sums in f16, which an MMA with ones then adds up in f32, across the lanes of a row too.
+template <int kPairs>
+KVFOLD_DEVICE void AddSquares(const uint32_t (&keys)[2][kPairs], float (&squares)[4]) {
+  uint32_t sums[4];
+#pragma unroll
+  for (int part = 0; part < 4; ++part) {
+    __half2 sum = {};
+#pragma unroll
+    for (int i = 0; i < kPairs / 2; ++i) {
+      const auto pair = BitCast<__half2>(keys[part % 2][part / 2 * kPairs / 2 + i]);
+      sum = __hfma2(pair, pair, sum);
+    }
+    sums[part] = BitCast<uint32_t>(sum);
+  }
+  Mma(squares, sums, PackPair(1, 1), PackPair(1, 1));
+}
+
 // Lane 4g + t gets columns 2t and 2t + 1 for key g, then for key g + 8. Keys are never dequantized:
 // their scales multiply the products.
 template <typename KeyReader, int kDim, int kColumnTiles>
@@ -116,8 +133,7 @@ KVFOLD_DEVICE void DotKeys(const Source& source, const Place (&vectors)[2],
   constexpr int kCount = kChunk / 4;
   constexpr int kUnroll = kTurboBlockDim / kChunk;
 
-  // The squared lengths of mse's level vectors are the diagonal of keys times keys.
-  float squares[2][4] = {};
+  float squares[4] = {};  // Of mse's levels, laid out like the dots.
 #pragma unroll
   for (int i = 0; i < 4 * kColumnTiles; ++i) dots[i / 4][i % 4] = 0;
 
@@ -148,14 +164,8 @@ KVFOLD_DEVICE void DotKeys(const Source& source, const Place (&vectors)[2],
           Mma<kOperand>(sums[tile], a[1], b.z, b.w);
         }
       }
-      if constexpr (kFamily == Family::kMse) {
-#pragma unroll
-        for (int i = 0; i < 4; ++i) {
-          HalfMma(squares[0], upper[i], lower[i], upper[i]);
-          HalfMma(squares[1], upper[i], lower[i], lower[i]);
-        }
-      }
     }
+    if constexpr (kFamily == Family::kMse) AddSquares(keys, squares);
     if constexpr (kScaledByChunk) {
       const float scales[2] = {source.Scale(vectors[0], chunk), source.Scale(vectors[1], chunk)};
 #pragma unroll
@@ -166,12 +176,9 @@ KVFOLD_DEVICE void DotKeys(const Source& source, const Place (&vectors)[2],
   }
 
   if constexpr (kFamily == Family::kMse) {  // oracle[mse-read]: triton_turboquant_decode.py:178-223
-    const int g = LaneRow();
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
-      const float diagonal = g % 2 == 0 ? squares[row][2 * row] : squares[row][2 * row + 1];
-      const float gain = source.Scale(vectors[row], 0) *
-                         InverseSqrt(__shfl_sync(kAllLanes, diagonal, 4 * g + g / 2));
+      const float gain = source.Scale(vectors[row], 0) * InverseSqrt(squares[2 * row]);
 #pragma unroll
       for (int i = 0; i < 2 * kColumnTiles; ++i) dots[i / 2][2 * row + i % 2] *= gain;
     }

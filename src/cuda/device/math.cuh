@@ -77,6 +77,12 @@ KVFOLD_DEVICE uint32_t SelectBits(uint32_t mask, uint32_t a, uint32_t b) {
   return a;
 }
 
+// Four of the eight bytes, from byte `first` % 4 on. A funnel shift would need first * 8.
+KVFOLD_DEVICE uint32_t WordAtByte(uint32_t low, uint32_t high, uint32_t first) {
+  asm("prmt.b32.f4e %0, %0, %1, %2;" : "+r"(low) : "r"(high), "r"(first));
+  return low;
+}
+
 // The 16-bit float types that tensor cores multiply. A register holds a pair, the first one low.
 enum class Operand : uint8_t { kF16, kBf16 };
 
@@ -116,15 +122,6 @@ KVFOLD_DEVICE void Mma(float (&c)[4], const uint32_t (&a)[4], uint32_t b0, uint3
     KVFOLD_MMA("bf16");
   }
 #undef KVFOLD_MMA
-}
-
-// Mma over 8 columns of a. Its b is one register, so it can be one of a's without a move.
-KVFOLD_DEVICE void HalfMma(float (&c)[4], uint32_t a0, uint32_t a1, uint32_t b) {
-  asm volatile(
-      "mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 "
-      "{%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};"
-      : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
-      : "r"(a0), "r"(a1), "r"(b));
 }
 
 // Tensor cores cut an f32 to its first 11 bits. Multiplying by this first makes that cut unbiased,

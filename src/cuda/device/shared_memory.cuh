@@ -34,18 +34,18 @@ struct Run {
   uint32_t words[kWords];
 };
 
-// Reads from any address, as slots have no alignment, and drops `skipped_bits` (below 8) first. It
-// touches up to 3 bytes before the run and 7 after it.
+// Reads from any address, as slots have no alignment, or from an even one. It touches up to 3 bytes
+// before the run and 7 after it.
 template <int kBytes>
-KVFOLD_DEVICE Run<kBytes> LoadRun(Place place, int skipped_bits = 0) {
+KVFOLD_DEVICE Run<kBytes> LoadRun(Place place, bool even = false) {
   const uint32_t aligned = place.base + (place.offset & ~3U);
-  const uint32_t shift = place.offset * 8 + skipped_bits;  // Only its low five bits count.
   Run<kBytes> run;
   uint32_t low = Shared<uint32_t>(aligned);
 #pragma unroll
   for (int i = 0; i < Run<kBytes>::kWords; ++i) {
-    const uint32_t high = Shared<uint32_t>(aligned + 4 * i + 4);
-    run.words[i] = __funnelshift_r(low, high, shift);
+    const bool reaches_next = kBytes - 4 * i > (even ? 2 : 1);
+    const uint32_t high = reaches_next ? Shared<uint32_t>(aligned + 4 * i + 4) : 0;
+    run.words[i] = WordAtByte(low, high, place.offset);
     low = high;
   }
   return run;
