@@ -37,12 +37,12 @@ absl::Status LaunchAndCombine(Kernel<Params> kernel, KernelPlan& plan, int multi
   plan.params.Bind(execution);
   KVFOLD_RETURN_IF_ERROR(Launch(kernel, plan.params, plan.launch, execution));
   const int blocks = std::min(plan.params.SplitItemCount(), multiprocessors);
-  const bool wide = plan.params.columns > kCombineWarps;
-  const LaunchShape shape = {
-      .blocks = blocks,
-      .warps = kCombineWarps,
-      .block_rows = wide ? kWideCombineBlocks * multiprocessors / blocks : 1};
-  return Launch<AttendParams>(GetCombineKernel(wide), plan.params, shape, execution);
+  const LaunchShape shape = {.blocks = blocks,
+                             .warps = kCombineWarps,
+                             .block_rows = plan.params.combine_is_light
+                                               ? 1
+                                               : kMostCombineBlocks * multiprocessors / blocks};
+  return Launch<AttendParams>(GetCombineKernel(), plan.params, shape, execution);
 }
 
 }  // namespace

@@ -1,6 +1,7 @@
 // Calls captured in a CUDA graph once, and replayed on other contents.
 #include <cuda_runtime_api.h>
 
+#include <algorithm>
 #include <functional>
 #include <string>
 #include <vector>
@@ -9,6 +10,7 @@
 #include "kvfold/attend.h"
 #include "src/core/status_macros.h"
 #include "tests/backend/cases.h"
+#include "tests/backend/late_writer.h"
 #include "tests/support/attend_problem.h"
 #include "tests/support/harness.h"
 #include "tests/support/store_problem.h"
@@ -115,6 +117,50 @@ TEST_P(Graphs, ReplayWithOtherScales) {
     problem.cache().SetScales(Part::kValue, {2 * scale});
     graph.Replay();
     ExpectOk(problem.Check());
+  }
+}
+
+// The input holds stale numbers when the call's first kernel starts, and its own once the kernel
+// before has ended.
+void ExpectLateWriteIsSeen(AttendProblem& problem, Array& input,
+                           const std::vector<int64_t>& stale) {
+  Array truth(DType::kU8, {std::ssize(input.bytes())});
+  std::ranges::copy(input.bytes(), truth.bytes().begin());
+  truth.Upload();
+  Context& context = problem.context().get();
+  const CacheView view = problem.cache().view();
+  RequireOk(problem.context().Plan(view, problem.args()));
+  Graph graph(context, [&] {
+    RequireSuccess(LaunchLateCopy(input.tensor().data, truth.tensor().data, truth.bytes().size(),
+                                  static_cast<cudaStream_t>(context.stream)));
+    return Attend(view, problem.args(), context);
+  });
+  input.WriteInts(stale);
+  problem.out().Fill(kPoison);
+  graph.Replay();
+  input.Download();
+  ExpectOk(problem.Check());
+}
+
+TEST_P(Graphs, SeeWhatThePreviousKernelWritesLate) {
+  for (const CacheSpec& cache :
+       {CacheSpec{.format = "turboquant_4bit_nc", .kv_heads = 1, .page_size = 5},
+        CacheSpec{.format = "turboquant_4bit_nc", .kv_heads = 2},
+        CacheSpec{
+            .format = "turboquant_k8v4", .kv_heads = 8, .arrangement = Arrangement::kTokenMajor}}) {
+    AttendCase c = Case(cache, {3000, 40, 700});
+    c.padding_rows = 1;  // So that there are query_starts.
+    AttendProblem problem(c);
+    for (const std::vector<int64_t>& stale :
+         {std::vector<int64_t>{2999, 40, 700}, {0, 0, 0}, {16, 3000, 3000}, {-5, 1 << 30, 700}}) {
+      ExpectLateWriteIsSeen(problem, problem.seq_lens(), stale);
+    }
+    ExpectLateWriteIsSeen(problem, problem.query_starts(), {0, 2, 3, 4});
+    ExpectLateWriteIsSeen(problem, problem.query_starts(), {9, -1, 3, 1 << 30});
+    for (const int64_t page : {0, 1 << 30}) {
+      ExpectLateWriteIsSeen(problem, problem.page_table(),
+                            std::vector<int64_t>(problem.pages().size(), page));
+    }
   }
 }
 

@@ -129,6 +129,15 @@ TEST(Plans, FitEveryArchitecture) {
   });
 }
 
+TEST(Plans, EveryDecodeBlockFitsTheRegisterFile) {
+  for (const Variant& variant : kVariants) {
+    for (const Gpu& gpu : kGpus) {
+      const int arch = gpu.code_arch;
+      EXPECT_LE(variant.MaxWarps(arch) * 32 * variant.MaxRegisters(arch), 64 * 1024);
+    }
+  }
+}
+
 TEST(Plans, ReachEveryDecodeKernel) {
   std::set<int> reached;
   for (const Variant& variant : kVariants) {

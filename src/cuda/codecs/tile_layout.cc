@@ -56,10 +56,14 @@ int SpanShift(const Cache& cache) {
   return std::countr_zero(static_cast<uint32_t>(cache.page_size | kTileTokens));
 }
 
-CopyKind ChooseCopy(const Cache& cache, int crew, const Gpu& gpu) {
-  const bool spans_are_runs = EveryPlane(cache, crew, [&](const PlaneView& plane) {
+bool SpansAreRuns(const Cache& cache, int crew) {
+  return EveryPlane(cache, crew, [&](const PlaneView& plane) {
     return plane.TilesAreRuns() && (plane.RowBytes() << SpanShift(cache)) % kPieceBytes == 0;
   });
+}
+
+CopyKind ChooseCopy(const Cache& cache, int crew, const Gpu& gpu) {
+  const bool spans_are_runs = SpansAreRuns(cache, crew);
   const bool runs = spans_are_runs && cache.page_size % kTileTokens == 0;
   if (!gpu.HasSm90Features()) return runs ? CopyKind::kRun : CopyKind::kRows;
   const bool bulk_rows = crew > 1 && EveryPlane(cache, crew, [](const PlaneView& plane) {
@@ -82,6 +86,7 @@ Plane PlanPlane(const Cache& cache, const PlaneView& view, const TileLayout& til
       view.side.Vector(cache.num_pages - 1, cache.kv_heads - 1, cache.page_size - 1) +
       view.vector_bytes - (kPieceBytes - 1);
   plane.offset = offset;
+  plane.span_bytes = view.crew * view.vector_bytes << tiles.span_shift;
   plane.head_pitch = view.crew > 1 ? static_cast<int>(view.side.head_stride) : 0;
   plane.row_stride = view.side.token_stride;
   if (tiles.copy != CopyKind::kBulkRows && tiles.copy != CopyKind::kRows) {
@@ -124,6 +129,7 @@ TileLayout PlanTiles(const Cache& cache, int dim, int crew, const Gpu& gpu) {
   tiles.copy = ChooseCopy(cache, crew, gpu);
   tiles.span_shift = SpanShift(cache);
   tiles.spans = kTileTokens >> tiles.span_shift;
+  tiles.spans_are_runs = tiles.IsBulk() && SpansAreRuns(cache, crew);
   tiles.rows_wander =
       tiles.copy == CopyKind::kRows && !EveryPlane(cache, crew, [&](const PlaneView& plane) {
         return (plane.side.page_stride | plane.side.token_stride << tiles.span_shift) %

@@ -33,6 +33,7 @@ inline constexpr int kInversePiecesShift = 24;
 struct Plane {
   int row_bytes;
   int bytes;           // Of the whole plane in a stage.
+  int span_bytes;      // Of a span in the cache.
   int offset;          // Of the plane in a stage.
   int pitch;           // Between tokens in a stage.
   int head_pitch;      // Between heads in a stage.
@@ -50,8 +51,9 @@ struct TileLayout {
   CopyKind copy;
   // Each 2^span_shift tokens of a tile, a span, lie in one page.
   int span_shift;
-  int spans;         // Of a tile.
-  bool rows_wander;  // Whether a row's place in a stage can change from tile to tile.
+  int spans;            // Of a tile.
+  bool spans_are_runs;  // Whether a bulk copy could move each.
+  bool rows_wander;     // Whether a row's place in a stage can change from tile to tile.
   int crew;
   int duty_period;  // Its warps take turns to order bulk copies, but share the work of other ones.
   int idle_stages;  // Those of its ring that wait for its slowest warp.

@@ -23,6 +23,12 @@ struct TileWalk {
   int end;
 };
 
+// What a lane found in the page table, if it looked.
+struct PageEntry {
+  const int32_t* place;
+  int32_t page;
+};
+
 class TileRing {
  public:
   // `seat` is this warp's place in its crew. The block must synchronise before the ring is used.
@@ -41,15 +47,41 @@ class TileRing {
     FenceAsync();
   }
 
-  // Fills the ring. The whole crew must have ended its previous walk.
-  KVFOLD_DEVICE void Start(const TileWalk& walk) {
-    const int first_duty = tiles_.IsBulk() ? seat_ : 0;
+  // Begins a walk. The whole crew must have ended its previous one.
+  KVFOLD_DEVICE void Aim(const TileWalk& walk) {
     holder_ = kLanes;
-    bad_page_ = 0;
-    SetNext(walk, walk.first + first_duty * walk.step);
+    bad_page_ = false;
+    SetNext(walk, walk.first + FirstDuty() * walk.step);
+  }
+
+  // Finds the first pages ahead of Start, and asks L2 for its tiles if their spans are runs of
+  // bytes.
+  KVFOLD_DEVICE PageEntry Prefetch(const TileWalk& walk) {
+    if (next_ >= walk.end) return {};
+    const PageEntry entry = LookAhead(walk);
+    const int tile = FirstDuty() + (Lane() << tiles_.span_shift) / kTileTokens * tiles_.duty_period;
+    if (tiles_.spans_are_runs && tile < stages_ && walk.first + tile * walk.step < walk.end) {
+      PrefetchBulk(found_[0], tiles_.planes[0].span_bytes);
+      if (tiles_.plane_count > 1) PrefetchBulk(found_[1], tiles_.planes[1].span_bytes);
+    }
+    return entry;
+  }
+
+  // Fills the ring.
+  KVFOLD_DEVICE void Start(const TileWalk& walk) {
 #pragma unroll 1
-    for (int i = first_duty; i < stages_ && next_ < walk.end; i += tiles_.duty_period) {
+    for (int i = FirstDuty(); i < stages_ && next_ < walk.end; i += tiles_.duty_period) {
       CopyNext(walk, stage_ + i - (stage_ + i < stages_ ? 0 : stages_));
+    }
+  }
+
+  // Ends a walk right after Start.
+  KVFOLD_DEVICE void Abandon(const TileWalk& walk) {
+#pragma unroll 1
+    for (int i = 0; i < stages_ && walk.first + i * walk.step < walk.end; ++i) {
+      Acquire();
+      Leave();
+      Advance();
     }
   }
 
@@ -61,18 +93,14 @@ class TileRing {
 
   // A crew refills the stage of the tile before, so that nobody waits for its slowest warp.
   KVFOLD_DEVICE void Release(const TileWalk& walk, int token) {
-    __syncwarp();
-    if (Lane() == 0 && tiles_.crew > 1) Empty(stage_).Arrive();
+    Leave();
     if (token == due_) {
       const bool wraps = stage_ < tiles_.idle_stages;
       const int stage = wraps ? stages_ - 1 : stage_ - tiles_.idle_stages;
       if (tiles_.crew > 1) Empty(stage).Wait(wraps ? parity_ ^ 1 : parity_);
       CopyNext(walk, stage);
     }
-    if (++stage_ == stages_) {
-      stage_ = 0;
-      parity_ ^= 1;
-    }
+    Advance();
   }
 
   // Where this warp's key (side 0) or value (side 1) of a row lies in the stage of the next tile.
@@ -84,7 +112,7 @@ class TileRing {
   }
 
   // Whether this lane met a page outside the cache. Page 0 was read in its place.
-  KVFOLD_DEVICE bool MetBadPage() const { return bad_page_ != 0; }
+  KVFOLD_DEVICE bool MetBadPage() const { return bad_page_; }
 
  private:
   KVFOLD_DEVICE Barrier Full(int stage) const { return {barriers_ + 2 * stage * Barrier::kBytes}; }
@@ -94,23 +122,40 @@ class TileRing {
     return Shared<uint8_t>(stage + seat_ * kStageHeaderBytes + plane * kTileTokens + row);
   }
 
+  // The first of a walk's tiles that this warp copies.
+  KVFOLD_DEVICE int FirstDuty() const { return tiles_.IsBulk() ? seat_ : 0; }
+
+  KVFOLD_DEVICE void Leave() const {
+    __syncwarp();
+    if (Lane() == 0 && tiles_.crew > 1) Empty(stage_).Arrive();
+  }
+
+  KVFOLD_DEVICE void Advance() {
+    if (++stage_ == stages_) {
+      stage_ = 0;
+      parity_ ^= 1;
+    }
+  }
+
   // Each lane finds one of the next 32 spans.
   // oracle[decode-paging]: triton_turboquant_decode.py:137-152
-  KVFOLD_DEVICE void LookAhead(const TileWalk& walk) {
+  KVFOLD_DEVICE PageEntry LookAhead(const TileWalk& walk) {
     const int step = walk.step * tiles_.duty_period;
     const uint32_t ahead = FreshLane() << tiles_.span_shift;
     int token = next_ + static_cast<int>(ahead / kTileTokens * step + ahead % kTileTokens);
     token = min(max(token, walk.keys.begin), walk.keys.end - 1) & -(1 << tiles_.span_shift);
     const int index = tiles_.by_page_size.Divide(token);
-    auto page = static_cast<uint32_t>(walk.pages[index]);
+    const PageEntry entry = {walk.pages + index, walk.pages[index]};
+    auto page = static_cast<uint32_t>(entry.page);
     if (page >= static_cast<uint32_t>(cache_.num_pages)) {
-      bad_page_ = 1;
+      bad_page_ = true;
       page = 0;
     }
     const auto offset = static_cast<uint32_t>(token - index * cache_.page_size);
     found_[0] = cache_.key.Vector(page, walk.first_head, offset);
     found_[1] = cache_.value.Vector(page, walk.first_head, offset);
     holder_ = 0;
+    return entry;
   }
 
   KVFOLD_DEVICE void SetNext(const TileWalk& walk, int token) {
@@ -215,7 +260,7 @@ class TileRing {
   int due_ = 0;                   // That of the tile after which it does so.
   const uint8_t* found_[2] = {};  // What LookAhead found, for each plane.
   int holder_ = 0;                // The lane that found the next tile.
-  int bad_page_ = 0;
+  bool bad_page_ = false;
 };
 
 }  // namespace kvfold::cuda

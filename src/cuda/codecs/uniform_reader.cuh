@@ -50,7 +50,7 @@ struct UniformReader {
       return run;
     } else {
       return LoadRun<kBytes>(vector + (chunk * kTurboBlockDim + first) / 8 * kBits,
- source.even && kBytes % 2 == 0);
+                             source.even && kBytes % 2 == 0);
     }
   }
 
@@ -90,7 +90,8 @@ struct UniformReader {
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
       const uint32_t windows = Windows(a.words, b.words, i * kStride / 8);
-      pairs[i] = (mirrored ? ~windows : windows) & (LargestCode(kBits) * 0x10001U << i * kStride % 8);
+      pairs[i] =
+          (mirrored ? ~windows : windows) & (LargestCode(kBits) * 0x10001U << i * kStride % 8);
     }
   }
 

@@ -119,7 +119,8 @@ class Accumulator {
         const auto first = load(vectors[2 * half]);
         const auto second = load(vectors[2 * half + 1]);
         if constexpr (kUncentred) {
-          ValueReader::template AcrossUncentred<kCount>(first, second, IsMirrored(half), values[half]);
+          ValueReader::template AcrossUncentred<kCount>(first, second, IsMirrored(half),
+                                                        values[half]);
         } else {
           ValueReader::template Across<kCount>(source, first, second, values[half]);
         }

@@ -33,7 +33,7 @@ class TeamQueries {
 #pragma unroll 1
     for (int column = first; column == first || column < kColumns;
          column += params.team_crews * OneQuery::kPerWarp) {
-      RowPart<4> loaded;
+      RowPart<4, kPart> loaded;
       if (column < columns.count) loaded = OneQuery::Load(params, columns, column);
       const bool balances = column < columns.count && params.call.cache.balance.IsPresent();
       typename StagedBalance<kDim>::Loads loads = {};
@@ -64,7 +64,9 @@ class TeamQueries {
   }
 
  private:
-  using OneQuery = Query<kDim>;
+  // Short parts, as a team waits for its slowest column.
+  static constexpr int kPart = kDim > 8 * kLanes ? kDim / kLanes : 8;
+  using OneQuery = Query<kDim, kPart>;
 
   KVFOLD_DEVICE uint32_t OctetAddress(int plane, int column_tile, int octet, int lane) const {
     return address_ + QueryHeaderBytes(kColumns) + plane * QueryPlaneBytes(kColumns, kDim) +
@@ -84,7 +86,7 @@ class TeamQueries {
     }
     const int quarter_shift = __ffs(chunk_dim / 4) - 1;
 #pragma unroll
-    for (int i = 0; i < kPartDim / 8; ++i) {
+    for (int i = 0; i < kPart / 8; ++i) {
       const int dim = OneQuery::FirstDim() + 8 * i;
       const int octet = (dim & -chunk_dim) / 32 + (dim & (chunk_dim / 4 - 1)) / 8;
       const int lane = column % kTileColumns * 4 + (dim >> quarter_shift) % 4;

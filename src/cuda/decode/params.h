@@ -15,12 +15,16 @@ constexpr int QueryPlaneBytes(int columns, int dim) { return columns * dim * 2; 
 
 // What a warp keeps in shared memory while it walks its tiles, to spare registers.
 inline constexpr int kNoteBytes = 176;
+// What it tells the block of the sequences that it has added up.
+inline constexpr int kRunCostBytes = 8;
 
 struct DecodeParams : AttendParams {
   int team_crews;
   int team_warps;
   int teams_per_block;
-  int head_groups;  // KV heads over the size of a crew.
+  int head_groups;     // KV heads over the size of a crew.
+  int warp_sequences;  // That each warp adds up: a multiple of 32.
+  bool guesses;        // See guess.cuh.
   Divider by_ranges;
   Divider by_crew;
   Divider by_team_warps;
@@ -46,6 +50,7 @@ struct DecodeParams : AttendParams {
   int barriers_offset;
   int notes_offset;
   int balances_offset;  // Each warp has room for its head's.
+  int run_costs_offset;
 };
 
 // `variant` is an index into kVariants.

@@ -13,6 +13,7 @@ namespace {
 
 constexpr int kMemoryBoundBytes = 2;  // Per element of a head, for each tile of columns.
 constexpr int kSchedulers = 4;
+constexpr int kWarpLanes = 32;
 constexpr int kLeastCrewedWarps = 2 * kSchedulers;
 constexpr int kStageBarrierBytes = 16;
 // More would only lengthen the queues that page tables and queries wait in.
@@ -22,6 +23,9 @@ constexpr int kItemTiles = 3;
 // A tile of the exact tail costs half as much again as its bytes would in the cache, and at least
 // this many tiles.
 constexpr int kLeastTailCost = 2;
+// With more rows for each of its warps, the combine kernel gains more from further blocks than the
+// next call loses by waiting for their room.
+constexpr int kLightRows = 4;
 
 bool Reads(const Variant& variant, const Cache& cache) {
   if (variant.key == kAnyCodec) {
@@ -73,7 +77,9 @@ int LayOutSharedMemory(DecodeParams& params, int warps, int stages) {
       params.queries_offset + params.teams_per_block * crew * params.query_bytes;
   params.notes_offset = params.barriers_offset + warps * stages * kStageBarrierBytes;
   params.balances_offset = params.notes_offset + warps * kNoteBytes;
-  return params.balances_offset + warps * BalanceBytes(params.call.cache, params.dim);
+  params.run_costs_offset =
+      params.balances_offset + warps * BalanceBytes(params.call.cache, params.dim);
+  return params.run_costs_offset + warps * kRunCostBytes;
 }
 
 // Takes as many crews as have room for their fewest stages, and then as many stages as are useful.
@@ -169,6 +175,11 @@ DecodePlan PlanDecode(const AttendCall& call, int max_queries, const Gpu& gpu) {
   params.ranges = std::max(gpu.multiprocessors * params.teams_per_block / params.head_groups, 1);
   const int most_tiles = std::max(MostTiles(params, call.window), 1);
   params.ranges_per_item = std::min(params.ranges / items, CeilDiv(most_tiles, params.team_crews));
+  params.warp_sequences = RoundUp(CeilDiv(call.batch, plan.launch.warps), kWarpLanes);
+  params.guesses = gpu.HasSm90Features() && params.warp_sequences == kWarpLanes;
+  const int split_rows =
+      std::min(items, params.ranges) * kv_heads * std::min(usual_columns, params.columns);
+  params.combine_is_light = split_rows <= kLightRows * kCombineWarps * gpu.multiprocessors;
 
   params.tail_aligned = call.cache.head_dim % 8 == 0 && call.tail_keys.IsAlignedTo(16) &&
                         call.tail_values.IsAlignedTo(16) && call.queries.IsAlignedTo(16);
@@ -179,6 +190,7 @@ DecodePlan PlanDecode(const AttendCall& call, int max_queries, const Gpu& gpu) {
   params.by_crew = Divider(params.tiles.crew);
   params.by_team_warps = Divider(params.team_warps);
   params.by_head_groups = Divider(params.head_groups);
+  params.records_come_first = true;
   params.streams = kv_heads;
   params.by_streams = Divider(kv_heads);
   params.by_ranges_per_item = Divider(std::max(params.ranges_per_item, 1));

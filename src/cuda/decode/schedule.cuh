@@ -1,14 +1,13 @@
-// Shares the batch's tiles evenly among the ranges. Lengths live on the device, so every warp works
-// out its own share.
+// Shares the batch's tiles evenly among the ranges. Lengths live on the device, so every block
+// works out its own shares.
 #ifndef SRC_CUDA_DECODE_SCHEDULE_CUH_
 #define SRC_CUDA_DECODE_SCHEDULE_CUH_
 
 #include <cstdint>
 
-#include "kvfold/health.h"
 #include "src/core/arithmetic.h"
+#include "src/cuda/decode/guess.cuh"
 #include "src/cuda/decode/params.h"
-#include "src/cuda/device/health.cuh"
 #include "src/cuda/device/warp.cuh"
 #include "src/cuda/softmax/sequence.cuh"
 
@@ -32,22 +31,29 @@ struct Segment {
 template <int kColumns>
 class Schedule {
  public:
-  KVFOLD_DEVICE Schedule(const DecodeParams& params, int range) {
+  Schedule() = default;
+
+  // The whole block calls this. Each warp adds up a run of sequences, whose faults it gets.
+  KVFOLD_DEVICE Schedule(const DecodeParams& params, const Guess& guess, uint32_t shared, int warp,
+                         int range, uint32_t& faults)
+      : padded_cost_(0), index_(0), start_(0) {
     const int batch = params.call.batch;
-    int first_cost = 0;
-    int total = 0;
-    int costliest = 0;
+    RunCost run = {};
 #pragma unroll 1
-    for (int i = Lane(); i < batch; i += kLanes) {
-      const Work work = Describe(params, i);
-      if (blockIdx.x == 0 && threadIdx.x < kLanes)
-        ReportFaults(params.health, work.sequence.faults);
-      if (i < kLanes) first_cost = work.Cost();
-      total += work.Cost();
-      costliest = max(costliest, work.items == params.usual_items ? work.item_cost : kNotAlike);
+    for (int i = warp * params.warp_sequences + Lane();
+         i < min((warp + 1) * params.warp_sequences, batch); i += kLanes) {
+      const Work work = Describe(params, guess, i);
+      faults |= work.sequence.faults;
+      run.total += work.Cost();
+      run.costliest =
+          max(run.costliest, work.items == params.usual_items ? work.item_cost : kNotAlike);
     }
-    total = static_cast<int>(__reduce_add_sync(kAllLanes, total));
-    costliest = __reduce_max_sync(kAllLanes, costliest);
+    auto* runs = &Shared<RunCost>(shared + params.run_costs_offset);
+    run = run.OverLanes();
+    if (Lane() == 0) runs[warp] = run;
+    __syncthreads();
+    run = Lane() * params.warp_sequences < batch ? runs[Lane()] : RunCost{};
+    const auto [total, costliest] = run.OverLanes();
     // A range too short to give each crew a tile would only add work for the combine kernel.
     quota_ = max(params.by_ranges.Divide(total + params.ranges - 1),
                  params.item_cost + params.team_crews);
@@ -68,18 +74,20 @@ class Schedule {
     position_ = range * quota_;
     end_ = min(position_ + quota_, total);
     if (position_ >= end_) return;
-    for (int cost = first_cost; SkipFinished(cost, position_, start_, index_);) {
-      cost = Describe(params, index_ + Lane()).Cost();
+    SkipFinished(run.total, position_, start_, index_);
+    index_ *= params.warp_sequences;
+    while (
+        SkipFinished(Describe(params, guess, index_ + Lane()).Cost(), position_, start_, index_)) {
     }
   }
 
   KVFOLD_DEVICE bool Done() const { return Uniform(position_ - end_) >= 0; }
 
-  KVFOLD_DEVICE Segment Next(const DecodeParams& params, int kv_head) {
+  KVFOLD_DEVICE Segment Next(const DecodeParams& params, const Guess& guess, int kv_head) {
     Work work;
 #pragma unroll 1
     for (;; ++index_) {
-      work = Describe(params, index_);
+      work = Describe(params, guess, index_);
       if (start_ + work.Cost() > position_) break;
       start_ += work.Cost();
     }
@@ -125,6 +133,17 @@ class Schedule {
  private:
   static constexpr int kNotAlike = 1 << 30;
 
+  struct RunCost {
+    int total;
+    int costliest;  // Of its items.
+
+    KVFOLD_DEVICE RunCost OverLanes() const {
+      return {static_cast<int>(__reduce_add_sync(kAllLanes, total)),
+              __reduce_max_sync(kAllLanes, costliest)};
+    }
+  };
+  static_assert(sizeof(RunCost) == kRunCostBytes);
+
   struct Work {
     Sequence sequence;
     KeyRange keys;
@@ -137,9 +156,9 @@ class Schedule {
 
   static KVFOLD_DEVICE int Quotient(uint32_t a, uint32_t b) { return static_cast<int>(a / b); }
 
-  KVFOLD_DEVICE Work Describe(const DecodeParams& params, int index) const {
+  KVFOLD_DEVICE Work Describe(const DecodeParams& params, const Guess& guess, int index) const {
     if (index >= params.call.batch) return {};
-    const Sequence sequence = ReadSequence(params.call, index);
+    const Sequence sequence = CheckSequence(params.call, guess.Of(index));
     const int queries = sequence.queries.size();
     const KeyRange keys = sequence.Keys(params.call, 0, queries - 1, /*in_tail=*/false);
     int tail_tiles = 0;
@@ -158,9 +177,9 @@ class Schedule {
   int quota_;
   int position_;
   int end_;
-  int padded_cost_ = 0;  // Of every item, if they have ranges of their own.
-  int index_ = 0;        // No sequence before this one reaches position_.
-  int start_ = 0;        // Of that sequence.
+  int padded_cost_;  // Of every item, if they have ranges of their own.
+  int index_;        // No sequence before this one reaches position_.
+  int start_;        // Of that sequence.
 };
 
 }  // namespace kvfold::cuda

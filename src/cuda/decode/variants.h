@@ -28,6 +28,11 @@ struct Variant {
     const bool tight = dim >= 128 && (key == kAnyCodec || column_tiles > 1);
     return tight && arch != 90 && most > 8 ? most - 4 : most;
   }
+  // Where they can, 16 warps leave room for a block of the combine kernel.
+  constexpr int MaxRegisters(int arch) const {
+    if (MaxWarps(arch) == 16) return arch == 90 && (key != kAnyCodec || dim < 128) ? 112 : 128;
+    return MaxWarps(arch) == 12 ? 168 : 255;
+  }
 };
 
 constexpr int RowOf(std::string_view codec) {

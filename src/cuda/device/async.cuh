@@ -91,16 +91,24 @@ struct Barrier {
   }
 };
 
+// createpolicy's word for evict_first: what is read once must not push everything else out of L2.
+inline constexpr uint64_t kReadOnce = 0x12F0000000000000;
+
 // Addresses and size are multiples of 16.
 KVFOLD_DEVICE void CopyBulk([[maybe_unused]] uint32_t destination,
                             [[maybe_unused]] const void* source, [[maybe_unused]] int bytes,
                             [[maybe_unused]] Barrier barrier) {
-  // createpolicy's word for evict_first: what is read once must not push everything else out of L2.
-  [[maybe_unused]] constexpr uint64_t kReadOnce = 0x12F0000000000000;
   KVFOLD_FROM_SM90(asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes"
                                 ".L2::cache_hint [%0], [%1], %2, [%3], %4;" ::"r"(destination),
                                 "l"(source), "r"(bytes), "r"(barrier.address),
                                 "l"(kReadOnce) : "memory");)
+}
+
+// Brings what CopyBulk will be asked for as far as L2, where later writes still reach it.
+KVFOLD_DEVICE void PrefetchBulk([[maybe_unused]] const void* source, [[maybe_unused]] int bytes) {
+  KVFOLD_FROM_SM90(
+      asm volatile("cp.async.bulk.prefetch.L2.global.L2::cache_hint [%0], %1, %2;" ::"l"(source),
+                   "r"(bytes), "l"(kReadOnce));)
 }
 
 // Orders this thread's writes to shared memory before later bulk copies and wgmma reads.
@@ -110,13 +118,17 @@ KVFOLD_DEVICE void FenceAsync() {
 
 // Lets the next kernel of the stream be launched as soon as there is room for it.
 KVFOLD_DEVICE void AllowNextKernel() {
-  KVFOLD_FROM_SM90(asm volatile("griddepcontrol.launch_dependents;");)
+  KVFOLD_FROM_SM90(asm volatile("griddepcontrol.launch_dependents;" :: : "memory");)
 }
 
-// A kernel may be launched before its predecessor ends, and must call this before it touches global
-// memory.
-KVFOLD_DEVICE void AwaitPreviousKernel() {
+// A kernel may be launched before its predecessor ends, and must call this before it writes global
+// memory or trusts what it reads there.
+KVFOLD_DEVICE void AwaitPreviousKernelOnly() {
   KVFOLD_FROM_SM90(asm volatile("griddepcontrol.wait;" :: : "memory");)
+}
+
+KVFOLD_DEVICE void AwaitPreviousKernel() {
+  AwaitPreviousKernelOnly();
   AllowNextKernel();
 }
 

@@ -55,12 +55,11 @@ KVFOLD_DEVICE void WriteRow(const AttendCall& call, const ColumnOwner& owner, Wr
   }
 }
 
-// Writes one span of a column, which the warp holds.
+// Writes four elements of a column, from the `first` on.
 KVFOLD_DEVICE void WriteOutput(const AttendParams& params, const SoftmaxState& state,
-                               const Columns& columns, int column, int span) {
+                               const Columns& columns, int column, int first) {
   const AttendCall& call = params.call;
   const ColumnOwner owner = OwnerOf(params, columns, column);
-  const int first = DimInSpan(span, 0);
   const float factor = Normalize(call, owner, state.reference, state.weights, first == 0);
   WriteRow(call, owner, [&](auto write_pair) {
     write_pair(first, state.values[0] * factor, state.values[1] * factor);

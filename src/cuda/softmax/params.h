@@ -61,7 +61,9 @@ struct AttendParams {
   int streams;
   int ranges;
   Divider by_streams;
-  SplitItem* split_items;  // [ranges][streams]
+  SplitItem* split_items;   // [ranges][streams]
+  bool records_come_first;  // Whether those are in memory when the combine kernel is launched.
+  bool combine_is_light;    // Whether one block of it on each multiprocessor is enough.
   // [streams][ranges][2]: the item that a range began inside, then the one that it ended inside.
   float* partials;
 
@@ -84,12 +86,11 @@ struct AttendParams {
   }
 };
 
-inline constexpr int kCombineWarps = 16;
-// Wide items have many rows of few parts, so their kernel trades loads in flight for this many
-// blocks on a multiprocessor.
-inline constexpr int kWideCombineBlocks = 2;
+// A block of the combine kernel is small enough to wait beside one of the decode kernel.
+inline constexpr int kCombineWarps = 4;
+inline constexpr int kMostCombineBlocks = 8;  // On a multiprocessor.
 
-Kernel<AttendParams> GetCombineKernel(bool wide);
+Kernel<AttendParams> GetCombineKernel();
 
 }  // namespace kvfold::cuda
 

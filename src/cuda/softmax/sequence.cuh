@@ -7,7 +7,7 @@
 #include "kvfold/health.h"
 #include "src/core/calls.h"
 #include "src/cuda/codecs/reader_shape.h"
-#include "src/cuda/device/math.cuh"
+#include "src/cuda/device/warp.cuh"
 
 namespace kvfold::cuda {
 
@@ -40,17 +40,36 @@ struct Sequence {
   }
 };
 
-KVFOLD_DEVICE Sequence ReadSequence(const AttendCall& call, int index) {
-  const int length = call.seq_lens[index];
-  const RowRange queries = call.QueriesOf(index);
+// What the caller's arrays say of a sequence.
+struct Lengths {
+  int length;
+  RowRange queries;
+  RowRange tail;
+
+  static KVFOLD_DEVICE Lengths Read(const AttendCall& call, int index) {
+    return {call.seq_lens[index], call.QueriesOf(index), call.TailOf(index)};
+  }
+
+  KVFOLD_DEVICE bool Differs(const Lengths& other) const {
+    return AnyOf(length != other.length, queries.begin != other.queries.begin,
+                 queries.end != other.queries.end, tail.begin != other.tail.begin,
+                 tail.end != other.tail.end);
+  }
+};
+
+KVFOLD_DEVICE Sequence CheckSequence(const AttendCall& call, const Lengths& lengths) {
+  const auto [length, queries, tail] = lengths;
   if (!queries.IsWithin(call.tokens)) return {.faults = Health::kBadQueryStarts};
-  const RowRange tail = call.TailOf(index);
   if (!tail.IsWithin(call.tail_tokens))
     return {.queries = queries, .faults = Health::kBadQueryStarts};
   if (queries.size() == 0) return {};
   if (!call.IsValidLength(length, tail.size()))
     return {.queries = queries, .faults = Health::kBadLength};
   return {queries, length, max(length - tail.size(), 0), tail.end, 0};
+}
+
+KVFOLD_DEVICE Sequence ReadSequence(const AttendCall& call, int index) {
+  return CheckSequence(call, Lengths::Read(call, index));
 }
 
 }  // namespace kvfold::cuda

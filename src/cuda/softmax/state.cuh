@@ -15,25 +15,23 @@ namespace kvfold::cuda {
 inline constexpr float kValueHeadroom = 46;
 inline constexpr float kHeadroomFactor = 0x1p-46F;
 
-// Covers one span of the row's elements. A key's weight is 2^(logit - reference).
+// A lane holds four of the row's elements. A key's weight is 2^(logit - reference).
 struct SoftmaxState {
   float reference = kNoLogit;
   float weights = 0;
   float values[4] = {};
 
-  // These take a row of a partial result, whose vectors have `dim` elements.
-  static KVFOLD_DEVICE SoftmaxState Read(const float* row, int dim, int span) {
+  // These take a row of a partial result, whose vectors have `dim` elements, and the first of the
+  // four.
+  static KVFOLD_DEVICE SoftmaxState Read(const float* row, int dim, int first) {
     const float2 softmax = *reinterpret_cast<const float2*>(row + dim);
-    const float4 four = *reinterpret_cast<const float4*>(row + min(DimInSpan(span, 0), dim - 4));
+    const float4 four = *reinterpret_cast<const float4*>(row + first);
     return {softmax.x, softmax.y, {four.x, four.y, four.z, four.w}};
   }
 
-  KVFOLD_DEVICE void Write(float* row, int dim, int span) const {
-    const int first = DimInSpan(span, 0);
+  KVFOLD_DEVICE void Write(float* row, int dim, int first) const {
     if (first == 0) *reinterpret_cast<float2*>(row + dim) = {reference, weights};
-    if (first < dim) {
-      *reinterpret_cast<float4*>(row + first) = {values[0], values[1], values[2], values[3]};
-    }
+    *reinterpret_cast<float4*>(row + first) = {values[0], values[1], values[2], values[3]};
   }
 
   KVFOLD_DEVICE void ScaleValues(float factor) {
@@ -49,34 +47,44 @@ struct SoftmaxState {
 #pragma unroll
     for (int i = 0; i < 4; ++i) values[i] *= factor;
   }
+
+  // Joins the states of the lanes that are a multiple of `apart` apart.
+  KVFOLD_DEVICE void JoinLanes(int apart) {
+    RaiseTo(Max(reference, apart, kLanes));
+#pragma unroll 1
+    for (int bit = apart; bit < kLanes; bit *= 2) {
+      weights += __shfl_xor_sync(kAllLanes, weights, bit);
+#pragma unroll
+      for (int i = 0; i < 4; ++i) values[i] += __shfl_xor_sync(kAllLanes, values[i], bit);
+    }
+  }
 };
 
-// Joins the rows row_at(0) to row_at(count - 1) of partial results, kInFlight at a time.
-// oracle[merge-states]: triton_merge_attn_states.py:230-280
+// Joins four elements of the rows row_at(i) of partial results, kInFlight at a time, for the i
+// below `count` that are `first` past a multiple of `step`. oracle[merge-states]:
+// triton_merge_attn_states.py:230-280
 template <int kInFlight, typename RowAt>
-KVFOLD_DEVICE SoftmaxState Gather(RowAt row_at, int count, int dim, int span) {
-  const int element = min(DimInSpan(span, 0), dim - 4);
+KVFOLD_DEVICE SoftmaxState Gather(RowAt row_at, int count, int dim, int element, int first = 0,
+                                  int step = 1) {
   SoftmaxState state;
 #pragma unroll 1
-  for (int first = 0; first < count; first += kInFlight) {
-    // Lane i weighs part i. Spare parts repeat the last one, with no weight.
-    const int own = first + Lane() % kInFlight;
-    const float2 softmax = *reinterpret_cast<const float2*>(row_at(min(own, count - 1)) + dim);
-    float4 parts[kInFlight];
+  for (int done = 0; done < count; done += kInFlight * step) {
+    // Spare parts repeat the last one, with no weight.
+    SoftmaxState parts[kInFlight];
+    float joint = state.reference;
 #pragma unroll
     for (int i = 0; i < kInFlight; ++i) {
-      parts[i] = *reinterpret_cast<const float4*>(row_at(min(first + i, count - 1)) + element);
+      parts[i] = SoftmaxState::Read(row_at(min(done + first + i * step, count - 1)), dim, element);
     }
-    state.RaiseTo(fmaxf(state.reference, Max(softmax.x, 1, kInFlight)));
-    const float factor = own < count ? Exp2(softmax.x - state.reference) : 0;
-    state.weights += Sum(softmax.y * factor, 1, kInFlight);
+#pragma unroll
+    for (int i = 0; i < kInFlight; ++i) joint = fmaxf(joint, parts[i].reference);
+    state.RaiseTo(joint);
 #pragma unroll
     for (int i = 0; i < kInFlight; ++i) {
-      const float share = __shfl_sync(kAllLanes, factor, i);
-      state.values[0] += parts[i].x * share;
-      state.values[1] += parts[i].y * share;
-      state.values[2] += parts[i].z * share;
-      state.values[3] += parts[i].w * share;
+      const float factor = done + first + i * step < count ? Exp2(parts[i].reference - joint) : 0;
+      state.weights += parts[i].weights * factor;
+#pragma unroll
+      for (int j = 0; j < 4; ++j) state.values[j] += parts[i].values[j] * factor;
     }
   }
   return state;
