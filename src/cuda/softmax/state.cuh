@@ -61,8 +61,8 @@ struct SoftmaxState {
 };
 
 // Joins four elements of the rows row_at(i) of partial results, kInFlight at a time, for the i
-// below `count` that are `first` past a multiple of `step`. oracle[merge-states]: triton_merge_attn_states.py:230-280:
-// triton_merge_attn_states.py:230-280
+// below `count` that are `first` past a multiple of `step`.
+// oracle[merge-states]: triton_merge_attn_states.py:230-280
 template <int kInFlight, typename RowAt>
 KVFOLD_DEVICE SoftmaxState Gather(RowAt row_at, int count, int dim, int element, int first = 0,
                                   int step = 1) {
