@@ -173,15 +173,18 @@ TEST(Plans, PortableAvoidsBulkCopiesAndWgmma) {
   EXPECT_FALSE(kPrefillShapes[prefill.shape].warpgroups);
 }
 
-TEST(StoreCells, HoldOneThresholdAtMost) {
+TEST(StoreCells, HoldOneThresholdEach) {
   for (int codec = 0; codec < std::ssize(kCodecTable); ++codec) {
     if (!IsRotated(kCodecTable[codec].family)) continue;
     for (int dim = kMinHeadDim; dim <= kMaxHeadDim; dim *= 2) {
       StoreCall call = {};
       call.cache = MakeCall({.key = codec, .value = RowOf("f16"), .dim = dim}).cache;
-      EXPECT_EQ(std::popcount(PlanStore(call, nullptr).key_cells.cells_with_threshold),
-                (1 << kCodecTable[codec].bits) - 1)
-          << kCodecTable[codec].name << " D=" << dim;
+      const CellGrid cells = PlanStore(call, nullptr).key_cells;
+      const Layout& layout = call.cache.key.layout;
+      for (int cell = 1; cell < 1 << layout.bits; ++cell) {
+        EXPECT_EQ(cells.CellOf(layout.codebook.thresholds[cell - 1]), cell)
+            << kCodecTable[codec].name << " D=" << dim;
+      }
     }
   }
 }
