@@ -153,13 +153,23 @@ TEST(Plans, ReachEveryDecodeKernel) {
 
 TEST(Plans, LongChunksOfEveryPairUseWgmmaOnAnH100) {
   ForEachPair([](int key, int value) {
-    for (const int dim : {64, 128, 256}) {
+    for (const int dim : {64, 128, 256, 512}) {
       const std::optional<PrefillPlan> plan =
           PlanPrefill(MakeCall({.key = key, .value = value, .dim = dim, .queries = 512}), kH100);
       ASSERT_TRUE(plan.has_value()) << key << "/" << value << " D=" << dim;
       EXPECT_TRUE(kPrefillShapes[plan->shape].warpgroups);
     }
   });
+}
+
+TEST(Plans, PrefillItemsAreAsWideAsTheChunkAndSpareWarpsProduce) {
+  for (const int queries : {32, 64, 96}) {
+    const AttendCall call =
+        MakeCall({.key = RowOf("mse4"), .value = RowOf("minmax4"), .queries = queries});
+    const PrefillPlan plan = PlanPrefill(call, kH100).value();
+    EXPECT_EQ(plan.params.columns, queries * call.GroupSize());
+    EXPECT_EQ(plan.params.consumer_warps + plan.params.producer_warps, plan.launch.warps);
+  }
 }
 
 TEST(Plans, PortableAvoidsBulkCopiesAndWgmma) {
