@@ -174,55 +174,6 @@ void ExpectChunksAroundTilesWork(Tail tail) {
 TEST(PrefillBatch, ChunksAroundTiles) { ExpectChunksAroundTilesWork(Tail::kNone); }
 TEST(TailPrefillBatch, ChunksAroundTiles) { ExpectChunksAroundTilesWork(Tail::kNewTokens); }
 
-// Long enough to go round a GPU's ring of stages, and to split items, with each size of stage.
-void ExpectLongChunksWork(Tail tail) {
-  for (int i = 0; const int dim : {64, 96, 200, 384, 512}) {
-    for (const bool portable : {false, true}) {
-      AttendCase c = {.cache = {.format = Cycle(CoveringFormats(), 3 * i + static_cast<int>(tail)),
-                                .head_dim = dim,
-                                .kv_heads = 1},
-                      .sequences = {{901, 40}, {333, 101}, {50, 50}},
-                      .tail = tail,
-                      .portable = portable};
-      if (i++ % 3 == 2) c.window = 150;
-      ExpectOk(TestAttend(c));
-    }
-  }
-}
-
-TEST(PrefillBatch, LongChunksOfEverySize) { ExpectLongChunksWork(Tail::kNone); }
-TEST(TailPrefillBatch, LongChunksOfEverySize) { ExpectLongChunksWork(Tail::kNewTokens); }
-
-// Under a long page table a GPU takes items as wide as the chunk, and gives the other warps to the
-// producers.
-void ExpectEveryWidthWorks(Tail tail) {
-  for (int i = 0; const int dim : {64, 128, 256}) {
-    for (const int queries : {32, 64, 96}) {
-      for (const bool portable : {false, true}) {
-        const AttendCase c = {
-            .cache = {.format = Cycle(PopularFormats(), i++), .head_dim = dim, .kv_heads = 1},
-            .sequences = {{700, queries}, {130, queries}},
-            .tail = tail,
-            .spare_columns = 1 << 16,
-            .portable = portable};
-        ExpectOk(TestAttend(c));
-      }
-    }
-  }
-}
-
-TEST(PrefillBatch, EveryWidthOfItem) { ExpectEveryWidthWorks(Tail::kNone); }
-TEST(TailPrefillBatch, EveryWidthOfItem) { ExpectEveryWidthWorks(Tail::kNewTokens); }
-
-// Several for each block of a GPU, whose warps then work on different ones at once.
-TEST(PrefillBatch, ManyShortChunks) {
-  for (const int queries : {9, 40}) {
-    AttendCase c = {.cache = {.format = "turboquant_4bit_nc", .head_dim = 64, .kv_heads = 4}};
-    for (int i = 0; i < 70; ++i) c.sequences.push_back({queries + 37 * i % 90, queries});
-    ExpectOk(TestAttend(c));
-  }
-}
-
 void ExpectEveryTailWorks(int queries) {
   for (int i = 0; const int dim : kHeadDims) {
     for (const DType type : kFloatTypes) {

@@ -35,12 +35,16 @@ KVFOLD_DEVICE void Hadamard(float (&x)[kCount], int lanes) {
   }
 }
 
+KVFOLD_DEVICE float FlipSign(float x, uint32_t signs, int bit) {
+  return __uint_as_float(__float_as_uint(x) ^ (signs << (31 - bit) & 0x80000000U));
+}
+
 template <int kCount>
 KVFOLD_DEVICE void FlipSigns(float (&x)[kCount], Flip flip) {
   const int first = static_cast<int>(static_cast<uint32_t>(FreshLane()) * kCount % kTurboBlockDim);
   const uint32_t signs = TurboSigns(flip, first / 32) >> first % 32;
 #pragma unroll
-  for (int i = 0; i < kCount; ++i) x[i] = (signs >> i & 1) != 0 ? -x[i] : x[i];
+  for (int i = 0; i < kCount; ++i) x[i] = FlipSign(x[i], signs, i);
 }
 
 enum class Direction : uint8_t { kIntoCodec, kOutOfCodec };

@@ -22,23 +22,18 @@ KVFOLD_DEVICE void CopyPiece(uint32_t destination, const void* source) {
                : "memory");
 }
 
-// Under an `if` in C++, each would get a branch of its own.
-KVFOLD_DEVICE void CopyPieceIf(bool wanted, uint32_t destination, const void* source) {
-  asm volatile(
-      "{ .reg .pred p; setp.ne.b32 p, %2, 0; @p cp.async.cg.shared.global [%0], [%1], 16; }" ::"r"(
-          destination),
-      "l"(source), "r"(wanted ? 1 : 0)
-      : "memory");
-}
+inline constexpr int kAlternatePiecesBytes = 160;
 
-// Reads only the piece's first bytes, and writes zeros for the others.
-KVFOLD_DEVICE void CopyPartOfPieceIf(bool wanted, uint32_t destination, const void* source,
-                                     int bytes) {
-  asm volatile(
-      "{ .reg .pred p; setp.ne.b32 p, %2, 0; @p cp.async.cg.shared.global [%0], [%1], 16, %3; }" ::
-          "r"(destination),
-      "l"(source), "r"(wanted ? 1 : 0), "r"(bytes)
-      : "memory");
+// Copies every other piece of so many bytes, as far as they start below `bytes`. Written in C++,
+// each would get a branch and an address of its own.
+KVFOLD_DEVICE void CopyAlternatePieces(uint32_t destination, const void* source, int bytes) {
+#define KVFOLD_PIECE(at) \
+  "setp.gt.s32 p, %2, " #at "; @p cp.async.cg.shared.global [%0+" #at "], [%1+" #at "], 16;"
+  asm volatile("{ .reg .pred p;" KVFOLD_PIECE(0) KVFOLD_PIECE(32) KVFOLD_PIECE(64) KVFOLD_PIECE(96)
+                   KVFOLD_PIECE(128) "}" ::"r"(destination),
+               "l"(source), "r"(bytes)
+               : "memory");
+#undef KVFOLD_PIECE
 }
 
 // A thread's CopyPiece calls since its last EndPieces are a group.
@@ -96,19 +91,17 @@ struct Barrier {
   }
 };
 
-// createpolicy's words. What is read once must not push everything else out of L2.
+// createpolicy's word for evict_first: what is read once must not push everything else out of L2.
 inline constexpr uint64_t kReadOnce = 0x12F0000000000000;
-inline constexpr uint64_t kReadAgain = 0x1000000000000000;
 
 // Addresses and size are multiples of 16.
-template <uint64_t kPolicy = kReadOnce>
 KVFOLD_DEVICE void CopyBulk([[maybe_unused]] uint32_t destination,
                             [[maybe_unused]] const void* source, [[maybe_unused]] int bytes,
                             [[maybe_unused]] Barrier barrier) {
   KVFOLD_FROM_SM90(asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes"
                                 ".L2::cache_hint [%0], [%1], %2, [%3], %4;" ::"r"(destination),
                                 "l"(source), "r"(bytes), "r"(barrier.address),
-                                "l"(kPolicy) : "memory");)
+                                "l"(kReadOnce) : "memory");)
 }
 
 // Brings what CopyBulk will be asked for as far as L2, where later writes still reach it.

@@ -19,16 +19,14 @@ KVFOLD_DEVICE void ArriveInBlock(Barrier barrier, int rank) {
                : "memory");
 }
 
-// True in one lane. Under any other test the compiler would loop over the lanes that ask for a
-// copy.
-KVFOLD_DEVICE bool IsElected() {
-  uint32_t elected;
-  asm volatile("{ .reg .pred p; elect.sync _|p, 0xFFFFFFFF; selp.u32 %0, 1, 0, p; }"
-               : "=r"(elected));
-  return elected != 0;
+// Arrives there, and holds the phase open until CopyToBlock has brought this many bytes.
+KVFOLD_DEVICE void ArriveInBlockExpecting(Barrier barrier, int rank, int bytes) {
+  asm volatile("mbarrier.arrive.expect_tx.shared::cluster.b64 _, [%0], %1;" ::"r"(
+                   InBlock(barrier.address, rank)),
+               "r"(bytes)
+               : "memory");
 }
 
-// The barrier there counts the bytes.
 KVFOLD_DEVICE void CopyToBlock(uint32_t address, int bytes, Barrier barrier, int rank) {
   asm volatile(
       "cp.async.bulk.shared::cluster.shared::cta.mbarrier::complete_tx::bytes [%0], [%1], %2, "

@@ -28,25 +28,20 @@ KVFOLD_DEVICE uint64_t Advance(uint64_t descriptor, uint32_t bytes) {
 
 KVFOLD_DEVICE void WarpgroupBegin() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 
-// The products since the last call are a group.
-KVFOLD_DEVICE void EndProducts() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
-
-// Waits for all groups but the last kPending, and keeps the compiler from reading their sums any
-// earlier.
-template <int kPending, int kOctets>
-KVFOLD_DEVICE void AwaitProducts(float (&sums)[kOctets][4]) {
-  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
+// Waits for the products, and keeps the compiler from reading their sums any earlier.
+template <int kOctets>
+KVFOLD_DEVICE void WarpgroupFinish(float (&sums)[kOctets][4]) {
+  asm volatile("wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0;" ::: "memory");
 #pragma unroll
   for (int i = 0; i < 4 * kOctets; ++i) asm volatile("" : "+f"(sums[i / 4][i % 4])::"memory");
 }
 
-// Inline assembly has no arrays, so these spell out 8, 16, 32 and 64 sums.
+// Inline assembly has no arrays, so these spell out 16, 32 and 64 sums.
 #define KVFOLD_SUMS4(c, i) "+f"((c)[i][0]), "+f"((c)[i][1]), "+f"((c)[i][2]), "+f"((c)[i][3])
 #define KVFOLD_SUMS16(c, i) \
   KVFOLD_SUMS4(c, i), KVFOLD_SUMS4(c, (i) + 1), KVFOLD_SUMS4(c, (i) + 2), KVFOLD_SUMS4(c, (i) + 3)
 #define KVFOLD_SUMS32(c, i) KVFOLD_SUMS16(c, i), KVFOLD_SUMS16(c, (i) + 4)
-#define KVFOLD_LIST8 "%0, %1, %2, %3, %4, %5, %6, %7"
-#define KVFOLD_LIST16 KVFOLD_LIST8 ", %8, %9, %10, %11, %12, %13, %14, %15"
+#define KVFOLD_LIST16 "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15"
 #define KVFOLD_LIST32 \
   KVFOLD_LIST16 ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
 #define KVFOLD_LIST64                                                                \
@@ -58,13 +53,8 @@ KVFOLD_DEVICE void AwaitProducts(float (&sums)[kOctets][4]) {
 // c = a * b^T, plus c if `add`, over 16 elements of each row of a and b.
 template <int kOctets>
 KVFOLD_DEVICE void WarpgroupMma(float (&c)[kOctets][4], uint64_t a, uint64_t b, bool add) {
-  static_assert(kOctets == 2 || kOctets == 4 || kOctets == 8);
-  if constexpr (kOctets == 2) {
-    asm volatile("{ .reg .pred add; setp.ne.b32 add, %10, 0; " KVFOLD_WGMMA(
-                     16) "{" KVFOLD_LIST8 "}, %8, %9, add, 1, 1, 0, 0; }"
-                 : KVFOLD_SUMS4(c, 0), KVFOLD_SUMS4(c, 1)
-                 : "l"(a), "l"(b), "r"(add ? 1 : 0));
-  } else if constexpr (kOctets == 4) {
+  static_assert(kOctets == 4 || kOctets == 8);
+  if constexpr (kOctets == 4) {
     asm volatile("{ .reg .pred add; setp.ne.b32 add, %18, 0; " KVFOLD_WGMMA(
                      32) "{" KVFOLD_LIST16 "}, %16, %17, add, 1, 1, 0, 0; }"
                  : KVFOLD_SUMS16(c, 0)

@@ -1,5 +1,5 @@
-// Expands a strip's vectors to rows of f16, still in their codec's basis. The lanes that share a
-// vector are a strip apart, so that eight neighbouring lanes write one block of octets.
+// Expands one vector to a row of f16, still in its codec's basis. Lanes r, r + 8, r + 16 and r + 24
+// share a vector, so that eight neighbouring lanes write one block of octets.
 //
 // Each function gives the power of two that the row must be multiplied by: 1, unless the vector is
 // too large or too small for f16.
@@ -16,13 +16,7 @@
 
 namespace kvfold::cuda {
 
-// The compiler has x ready at this point, and starts nothing that needs it any earlier. Left alone,
-// it moves work to where it fills the registers.
-template <typename T>
-KVFOLD_DEVICE T Pinned(T x) {
-  asm volatile("" : "+r"(x));
-  return x;
-}
+KVFOLD_DEVICE int Quarter() { return Lane() / 8; }
 
 // Brings a peak just into the range where f16 is precise. The factor stays above 2^-80, so that
 // sums of its inverse stay finite.
@@ -32,42 +26,32 @@ KVFOLD_DEVICE float RangeFactor(float peak) {
   return peak == 0 ? 1.0F : __int_as_float((127 + excess) << 23);
 }
 
-// A lane's elements of a row.
-template <PrefillShape kShape>
-struct Expanded {
-  static constexpr int kPairs = kShape.LaneDim() / 2;
+// A lane's elements: a quarter of each chunk.
+template <int kDim, int kChunk>
+struct Quarters {
+  static constexpr int kChunks = kDim / kChunk;
+  static constexpr int kPairs = kChunk / 8;
 
-  int part;  // Which of its row's lanes this one is.
-  uint32_t pairs[kPairs] = {};
+  uint32_t pairs[kChunks][kPairs] = {};
 
-  static KVFOLD_DEVICE float RowMax(float x) { return Max(x, kShape.StripRows(), kLanes); }
-
-  // Replaces pair i by change(pair, i).
   template <typename Change>
   KVFOLD_DEVICE void Map(Change change) {
 #pragma unroll
-    for (int i = 0; i < kPairs; ++i) pairs[i] = change(pairs[i], i);
-  }
-
-  KVFOLD_DEVICE void Pin() {
-    Map([](uint32_t pair, int) { return Pinned(pair); });
-  }
-
-  // Of the whole row, whose pairs are of this type.
-  template <typename Pair>
-  KVFOLD_DEVICE float Peak() const {
-    Pair peaks[2] = {};
-#pragma unroll
-    for (int i = 0; i < kPairs; ++i)
-      peaks[i % 2] = __hmax2(peaks[i % 2], __habs2(BitCast<Pair>(pairs[i])));
-    const Pair both = __hmax2(peaks[0], peaks[1]);
-    return RowMax(fmaxf(__low2float(both), __high2float(both)));
+    for (int i = 0; i < kChunks * kPairs; ++i) {
+      pairs[i / kPairs][i % kPairs] = change(pairs[i / kPairs][i % kPairs], i / kPairs, i);
+    }
   }
 
   KVFOLD_DEVICE float FromBf16() {
-    const float factor = RangeFactor(Peak<__nv_bfloat162>());
+    __nv_bfloat162 peaks = {};
+    Map([&](uint32_t pair, int, int) {
+      peaks = __hmax2(peaks, __habs2(BitCast<__nv_bfloat162>(pair)));
+      return pair;
+    });
+    const float factor =
+        RangeFactor(Max(fmaxf(__low2float(peaks), __high2float(peaks)), 8, kLanes));
     const __nv_bfloat162 inverse = __float2bfloat162_rn(Inverse(factor));
-    Map([&](uint32_t pair, int) {
+    Map([&](uint32_t pair, int, int) {
       const float2 scaled = UnpackPair<Operand::kBf16>(
           BitCast<uint32_t>(__hmul2(BitCast<__nv_bfloat162>(pair), inverse)));
       return PackPair(scaled.x, scaled.y);
@@ -75,188 +59,195 @@ struct Expanded {
     return factor;
   }
 
-  // Of the row's first `dim` elements, a multiple of 32, if each lane holds a run. Tensor cores are
-  // busy with the consumers, so every 32 are summed in f16, in short chains.
-  KVFOLD_DEVICE float SumOfSquares(int dim) const {
+  // Of this lane's elements. Tensor cores are busy with the consumers, so it is summed in f16, in
+  // short chains.
+  KVFOLD_DEVICE float SumOfSquares() {
+    constexpr int kChains = kChunks * kPairs / 4;
+    __half2 chains[kChains] = {};
+    Map([&](uint32_t pair, int, int i) {
+      chains[i % kChains] =
+          __hfma2(BitCast<__half2>(pair), BitCast<__half2>(pair), chains[i % kChains]);
+      return pair;
+    });
     float sum = 0;
 #pragma unroll
-    for (int first = 0; first < kPairs; first += 16) {
-      __half2 chains[4] = {};
-#pragma unroll
-      for (int i = 0; i < 16; ++i) {
-        const auto pair = BitCast<__half2>(pairs[first + i]);
-        chains[i % 4] = __hfma2(pair, pair, chains[i % 4]);
-      }
-      const __half2 all = __hadd2(__hadd2(chains[0], chains[1]), __hadd2(chains[2], chains[3]));
-      const float counts = 2 * (part * kPairs + first) < dim ? 1.0F : 0.0F;
-      sum = fmaf(__low2float(all) + __high2float(all), counts, sum);
-    }
-    return Sum(sum, kShape.StripRows(), kLanes);
+    for (int i = 0; i < kChains; ++i) sum += __low2float(chains[i]) + __high2float(chains[i]);
+    return sum;
   }
 
-  // A row's lanes hold either one run of its octets each, or its octets in turn.
-  KVFOLD_DEVICE void WriteRun(uint32_t row) const { Write<1>(row, part * kPairs / 4); }
-  KVFOLD_DEVICE void WriteInTurns(uint32_t row) const { Write<kShape.RowLanes()>(row, part); }
-
- private:
-  template <int kStep>
-  KVFOLD_DEVICE void Write(uint32_t row, int first_octet) const {
-    row += first_octet * kOctetStride;
+  KVFOLD_DEVICE void Write(uint32_t row) const {
+    row += (FreshLane() >> 3) * (kPairs / 4) * kOctetStride;
 #pragma unroll
-    for (int i = 0; i < kPairs; i += 4) {
-      Shared<uint4>(row + i / 4 * kStep * kOctetStride) = {pairs[i], pairs[i + 1], pairs[i + 2],
-                                                           pairs[i + 3]};
+    for (int i = 0; i < kChunks * kPairs; i += 4) {
+      const uint32_t* octet = pairs[i / kPairs] + i % kPairs;
+      const int index = i / kPairs * kPairs + i % kPairs / 4;
+      Shared<uint4>(row + index * kOctetStride) = {octet[0], octet[1], octet[2], octet[3]};
     }
   }
 };
 
-// A lane reads its run in spans of this many elements, each under one scale.
-constexpr int ExpandSpan(Family family) { return family == Family::kBlockInt ? kIntBlockDim : 64; }
-
-// Reads the span from element `first` on, and gives its scales. In place of a span past the end it
-// reads the first: the queries are zeros there, and sums unused, so it need only be finite.
-template <typename VectorReader>
-KVFOLD_DEVICE __half2 ReadSpan(const Source& source, Place vector, int first, uint32_t* pairs) {
-  constexpr Family kFamily = VectorReader::kFamily;
-  constexpr uint32_t kChunk = ChunkDim(kFamily, kTurboBlockDim);
-  // The halves of a q4_0 block lie in the same bytes.
-  constexpr int kCount = kFamily == Family::kBlockInt ? kIntBlockDim / 2 : ExpandSpan(kFamily);
-  const uint32_t start = first < source.coded_dim ? first : 0;
-  const auto chunk = static_cast<int>(start / kChunk);
-#pragma unroll
-  for (int done = 0; done < ExpandSpan(kFamily); done += kCount) {
-    const int within = kFamily == Family::kBlockInt ? done : static_cast<int>(start % kChunk);
-    auto codes = VectorReader::template Load<kCount>(source, vector, chunk, within);
-    if constexpr (IsFloat(kFamily)) {
-      if (source.coded_dim % kCount != 0) [[unlikely]]
-        VectorReader::template KeepFirst<kCount>(codes, Pinned(source.coded_dim - first));
-    }
-    VectorReader::template Along<kCount>(
-        source, codes, *reinterpret_cast<uint32_t (*)[kCount / 2]>(pairs + done / 2));
-  }
-  if constexpr (IsFloat(kFamily)) return {};
-  const bool has_blocks = kFamily == Family::kBlockInt || kFamily == Family::kTurbo;
-  return source.Scales(vector, has_blocks ? chunk : 0);
-}
-
 // oracle[mse-read]: triton_turboquant_decode.py:178-223
 // oracle[minmax-read]: triton_turboquant_decode.py:236-299
-template <Family kFamily, int kBits, PrefillShape kShape, int kSpans>
-KVFOLD_DEVICE float ApplyScales(const __half2 (&scales)[kSpans], float squares,
-                                Expanded<kShape>& x) {
-  constexpr bool kManyScales =
-      kFamily == Family::kBlockInt || (kFamily == Family::kTurbo && kShape.dim > kTurboBlockDim);
-  constexpr int kGains = kManyScales ? kSpans : 1;
-  float gains[kGains];
+template <Family kFamily, int kDim, int kChunk>
+KVFOLD_DEVICE float ApplyScales(const Source& source, Place vector, float squares,
+                                Quarters<kDim, kChunk>& x) {
+  constexpr bool kScaledByChunk = kFamily == Family::kBlockInt || kFamily == Family::kTurbo;
+  constexpr int kBlocks = kScaledByChunk ? kDim / kChunk : 1;
+  float gains[kBlocks];
   float peak = 0;
-#pragma unroll
-  for (int i = 0; i < kGains; ++i) {
-    gains[i] = __low2float(scales[i]);
-    if constexpr (kFamily == Family::kMse) gains[i] *= InverseSqrt(squares);
-    peak = fmaxf(peak, fabsf(gains[i]));
-  }
-  if constexpr (kManyScales) peak = x.RowMax(peak);
-  constexpr auto kMiddle = static_cast<float>(MiddleCode(kBits));
-  if constexpr (!IsRotated(kFamily)) peak *= kMiddle;
   float bias = 0;
+#pragma unroll
+  for (int block = 0; block < kBlocks; ++block) {
+    gains[block] = source.Scale(vector, block == 0 ? 0 : min(block, source.blocks - 1));
+    if constexpr (kFamily == Family::kMse) {
+      // The reader repeats a short vector to fill a chunk.
+      const float share = static_cast<float>(min(source.coded_dim, kChunk)) / kChunk;
+      gains[block] *= InverseSqrt(squares * share);
+    }
+    peak = fmaxf(peak, fabsf(gains[block]));
+  }
+  if constexpr (!IsRotated(kFamily)) peak *= static_cast<float>(MiddleCode(source.bits));
   if constexpr (kFamily == Family::kMinmax) {
-    bias = fmaf(gains[0], kMiddle, __high2float(scales[0]));
+    bias = MiddleValue(source, vector);
     peak += fabsf(bias);
   }
   const float factor = RangeFactor(peak);
   const __half2 offset = __float2half2_rn(bias * Inverse(factor));
-  __half2 rounded[kGains];
-#pragma unroll
-  for (int i = 0; i < kGains; ++i) rounded[i] = __float2half2_rn(gains[i] * Inverse(factor));
-  // Other gains are f16 already. Rounding that of mse would scale a whole logit.
-  const __half2 remainder = __float2half2_rn(gains[0] * Inverse(factor) - __low2float(rounded[0]));
-  x.Map([&](uint32_t pair, int i) {
+  x.Map([&](uint32_t pair, int chunk, int) {
+    const float gain = gains[kScaledByChunk ? chunk : 0] * Inverse(factor);
+    const __half2 rounded = __float2half2_rn(gain);
     const auto levels = BitCast<__half2>(pair);
-    const __half2 rest = kFamily == Family::kMse ? __hmul2(levels, remainder) : offset;
-    return BitCast<uint32_t>(__hfma2(levels, rounded[i * kGains / x.kPairs], rest));
+    // Other gains are f16 already. Rounding this one would scale a whole logit.
+    const __half2 rest = kFamily == Family::kMse
+                             ? __hmul2(levels, __float2half2_rn(gain - __low2float(rounded)))
+                             : offset;
+    return BitCast<uint32_t>(__hfma2(levels, rounded, rest));
   });
   return factor;
 }
 
-// Leaves each lane a run.
-template <int kRow, PrefillShape kShape>
-KVFOLD_DEVICE float ExpandPacked(const Source& source, Place vector, Expanded<kShape>& x) {
-  constexpr Family kFamily = kCodecTable[kRow].family;
-  constexpr int kBits = kCodecTable[kRow].bits;
-  constexpr int kSpan = ExpandSpan(kFamily);
-  __half2 scales[kShape.LaneDim() / kSpan];
+// Several vectors go step by step together, as a producer has no other warp to hide its latencies.
+template <typename VectorReader, int kDim, int kCount>
+KVFOLD_DEVICE void ExpandPacked(const Source& source, const Place (&vectors)[kCount],
+                                const uint32_t (&rows)[kCount], float (&factors)[kCount]) {
+  constexpr Family kFamily = VectorReader::kFamily;
+  constexpr int kChunk = ChunkDim(kFamily, kDim);
+  Quarters<kDim, kChunk> x[kCount];
 #pragma unroll
-  for (int done = 0; done < kShape.LaneDim(); done += kSpan) {
-    scales[done / kSpan] = ReadSpan<Reader<kRow>>(source, vector, x.part * kShape.LaneDim() + done,
-                                                  x.pairs + done / 2);
+  for (int chunk = 0; chunk < kDim / kChunk; ++chunk) {
+    if (chunk > 0 && chunk * kChunk >= source.coded_dim) break;
+#pragma unroll
+    for (int i = 0; i < kCount; ++i)
+      ReadQuarter<VectorReader, kChunk>(source, vectors[i], chunk, Quarter(), x[i].pairs[chunk]);
   }
-  const float squares = kFamily == Family::kMse ? x.SumOfSquares(source.coded_dim) : 0;
-  if constexpr (IsFloat(kFamily)) {
-    return kFamily == Family::kBf16 ? x.FromBf16() : 1;
+  float squares[kCount] = {};
+  if constexpr (kFamily == Family::kMse) {
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) squares[i] = x[i].SumOfSquares();
+#pragma unroll
+    for (int i = 0; i < 2 * kCount; ++i)
+      squares[i % kCount] += __shfl_xor_sync(kAllLanes, squares[i % kCount], 8 << i / kCount);
+  }
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) {
+    factors[i] = 1;
+    if constexpr (kFamily == Family::kBf16) factors[i] = x[i].FromBf16();
+    if constexpr (!IsFloat(kFamily))
+      factors[i] = ApplyScales<kFamily>(source, vectors[i], squares[i], x[i]);
+  }
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) x[i].Write(rows[i]);
+}
+
+// Calls expand(vectors, rows, factors) on both vectors at once, or if registers are short on one at
+// a time.
+template <bool kAtOnce, typename Vector, typename Expand>
+KVFOLD_DEVICE void ExpandBoth(const Vector (&vectors)[2], const uint32_t (&rows)[2],
+                              float (&factors)[2], Expand expand) {
+  if constexpr (kAtOnce) {
+    expand(vectors, rows, factors);
   } else {
-    return ApplyScales<kFamily, kBits>(scales, squares, x);
+#pragma unroll 1
+    for (int i = 0; i < 2; ++i) {
+      const Vector vector[1] = {i == 0 ? vectors[0] : vectors[1]};
+      const uint32_t row[1] = {i == 0 ? rows[0] : rows[1]};
+      float factor[1];
+      expand(vector, row, factor);
+      factors[0] = factors[1];
+      factors[1] = factor[0];
+    }
   }
 }
 
 // Takes a key's offsets off in f32. Gives whether the warp's differences all need no factor.
-template <Operand kType, PrefillShape kShape>
-KVFOLD_DEVICE bool Centre(StagedBalance<kShape.dim> balance, Expanded<kShape>& x) {
-  const auto own = balance.From(8 * x.part);
+template <Operand kType, int kDim>
+KVFOLD_DEVICE bool Centre(StagedBalance<kDim> balance, Quarters<kDim, 32>& x) {
+  const StagedBalance<kDim> own = balance.From(FreshLane() & -8);
+  __half2 peaks = {};
   const auto centre = [&](uint32_t& pair, float low, float high) {
     const float2 given = UnpackPair<kType>(pair);
     pair = PackPair(given.x - low, given.y - high);
+    peaks = __hmax2(peaks, __habs2(BitCast<__half2>(pair)));
   };
 #pragma unroll
-  for (int quad = 0; quad < x.kPairs / 2; ++quad) {
-    const float4 four = own.Offsets(quad / 2 * 8 * kShape.RowLanes() + quad % 2 * 4);
-    centre(x.pairs[2 * quad], four.x, four.y);
-    centre(x.pairs[2 * quad + 1], four.z, four.w);
+  for (int quad = 0; quad < kDim / 16; ++quad) {
+    const float4 four = own.Offsets(quad / 2 * 32 + quad % 2 * 4);
+    centre(x.pairs[quad / 2][quad % 2 * 2], four.x, four.y);
+    centre(x.pairs[quad / 2][quad % 2 * 2 + 1], four.z, four.w);
   }
-  const float peak = x.template Peak<__half2>();
+  const float peak = Max(fmaxf(__low2float(peaks), __high2float(peaks)), 8, kLanes);
   return !Any(peak == 0 || RangeFactor(peak) != 1);
 }
 
-// A vector of the exact tail, if it is of 16-bit elements in whole aligned octets, which the lanes
-// take in turn. `balance` is the address of a StagedBalance, or 0. With one it may give false, and
-// leave the work to ExpandAny.
-template <PrefillShape kShape>
-KVFOLD_DEVICE bool ExpandAligned(const std::byte* vector, DType dtype, int head_dim,
-                                 uint32_t balance, Expanded<kShape>& x, float& factor) {
-  const int dims = Pinned(head_dim - 8 * x.part);
+// Vectors of the exact tail, if they are of 16-bit elements in whole aligned octets. `balance` is
+// the address of a StagedBalance, or 0. With one it may give false, and leave the work to
+// ExpandAny.
+template <int kDim, int kCount>
+KVFOLD_DEVICE bool ExpandAligned(DType dtype, int head_dim, uint32_t balance,
+                                 const std::byte* const (&vectors)[kCount],
+                                 const uint32_t (&rows)[kCount], float (&factors)[kCount]) {
+  const int quarter = FreshLane() >> 3;
+  Quarters<kDim, 32> x[kCount];
 #pragma unroll
-  for (int i = 0; i < x.kPairs / 4; ++i) {
-    const int octet = i * kShape.RowLanes();
+  for (int i = 0; i < kCount * kDim / 32; ++i) {
+    const int octet = i / kCount * 4 + quarter;
     const uint4 pairs =
-        8 * octet < dims ? (reinterpret_cast<const uint4*>(vector) + x.part)[octet] : uint4{};
-    memcpy(x.pairs + 4 * i, &pairs, sizeof(pairs));
+        8 * octet < head_dim ? reinterpret_cast<const uint4*>(vectors[i % kCount])[octet] : uint4{};
+    memcpy(x[i % kCount].pairs[i / kCount], &pairs, sizeof(pairs));
   }
-  if (balance != 0) {
-    const StagedBalance<kShape.dim> staged(balance);
-    return dtype == DType::kBf16 ? Centre<Operand::kBf16>(staged, x)
-                                 : Centre<Operand::kF16>(staged, x);
+  bool fits = true;
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) {
+    factors[i] = 1;
+    if (balance != 0) {
+      fits &= dtype == DType::kBf16 ? Centre<Operand::kBf16>(StagedBalance<kDim>(balance), x[i])
+                                    : Centre<Operand::kF16>(StagedBalance<kDim>(balance), x[i]);
+    } else if (dtype == DType::kBf16) {
+      factors[i] = x[i].FromBf16();
+    }
+    x[i].Write(rows[i]);
   }
-  if (dtype == DType::kBf16) factor = x.FromBf16();
-  return true;
+  return fits;
 }
 
-// Any vector of the exact tail, straight into its row.
-template <PrefillShape kShape>
+// Any vector of the exact tail.
+template <int kDim>
 KVFOLD_DEVICE float ExpandAny(const std::byte* vector, DType dtype, int head_dim, uint32_t balance,
-                              uint32_t row, int part) {
+                              uint32_t row) {
   const auto read = [&](int dim) {
     const float given = ReadFloat(vector, dtype, dim);
     return balance == 0 ? given
-                        : Saturate(given - StagedBalance<kShape.dim>(balance).Offset(dim), kF32Max);
+                        : Saturate(given - StagedBalance<kDim>(balance).Offset(dim), kF32Max);
   };
   float peak = 0;
 #pragma unroll 1
-  for (int dim = part; dim < head_dim; dim += kShape.RowLanes())
-    peak = fmaxf(peak, fabsf(read(dim)));
-  const float factor = RangeFactor(Expanded<kShape>::RowMax(peak));
+  for (int dim = Quarter(); dim < head_dim; dim += 4) peak = fmaxf(peak, fabsf(read(dim)));
+  const float factor = RangeFactor(Max(peak, 8, kLanes));
   const auto element = [&](int dim) { return dim < head_dim ? read(dim) * Inverse(factor) : 0; };
 #pragma unroll 1
-  for (int dim = 2 * part; dim < kShape.dim; dim += 2 * kShape.RowLanes()) {
-    Shared<uint32_t>(row + dim / 8 * kOctetStride + dim % 8 * 2) =
+  for (int octet = 0; octet < kDim / 8; ++octet) {
+    const int dim = 8 * octet + 2 * Quarter();
+    Shared<uint32_t>(row + octet * kOctetStride + 4 * Quarter()) =
         PackPair(element(dim), element(dim + 1));
   }
   return factor;

@@ -1,5 +1,6 @@
-// A producer warp's pipeline of packed strips, from the cache into shared memory of its own.
-// Decode's TileRing moves bytes faster, but a lone warp pays for every branch and barrier of it.
+// A producer warp's pipeline of packed tiles, from the cache into shared memory of its own.
+// Decode's TileRing moves bytes faster, but a lone warp pays for every instruction and barrier of
+// it.
 #ifndef SRC_CUDA_PREFILL_PACKED_RING_CUH_
 #define SRC_CUDA_PREFILL_PACKED_RING_CUH_
 
@@ -17,184 +18,123 @@ KVFOLD_DEVICE int NearestKey(KeyRange keys, int token) {
   return min(max(token, keys.begin), keys.end - 1);
 }
 
-// A lane's place in a strip. Each codec's loop makes its own, which the compiler cannot see
-// through, or the invariants of all loops would be hoisted together and fill the registers.
-template <PrefillShape kShape>
-struct Seat {
-  uint32_t lane = Kept(Lane()) & (kLanes - 1);
-
-  // What it expands.
-  KVFOLD_DEVICE int Row() const { return static_cast<int>(lane % kShape.StripRows()); }
-  KVFOLD_DEVICE int Part() const { return static_cast<int>(lane / kShape.StripRows()); }
-  // What it copies.
-  KVFOLD_DEVICE int CopiedRow() const { return static_cast<int>(lane / kShape.RowLanes()); }
-  KVFOLD_DEVICE int FirstPiece() const { return static_cast<int>(lane % kShape.RowLanes()); }
-};
-
-// What a producer's rings of successive phases share.
-struct PackedPlace {
-  uint32_t buffers;
-  uint32_t barriers;  // One for each buffer, for the copy engine.
-  uint32_t strips;    // How many have been read.
-};
-
-// A span lands as far from a multiple of 16 as it was. The copy engine moves spans of many rows,
-// which spares the tensor cores most of the traffic in shared memory that cp.async causes.
+// Lanes 2r and 2r + 1 copy the pieces of row r in turn, and lane 8q + r reads rows r and r + 8. A
+// row lands as far from a multiple of 16 as it was. It holds only the sides that its block expands.
 template <PrefillShape kShape>
 class PackedRing {
  public:
-  // Starts to copy the strips at tokens `first`, first + Step(), ... below `end`.
-  KVFOLD_DEVICE PackedRing(const PrefillParams& params, const PackedSide& side,
-                           const Columns& columns, KeyRange keys, int first, int end,
-                           PackedPlace& place, Seat<kShape> seat)
+  // Starts to copy the tiles at tokens `first`, first + kStep, ... below `end`.
+  KVFOLD_DEVICE PackedRing(const PrefillParams& params, const Columns& columns, KeyRange keys,
+                           int first, int end, uint32_t buffers)
       : params_(params),
-        side_(side),
         table_(params.call.page_table + Uniform(columns.sequence) * params.call.page_table_stride),
-        head_(side.data + Uniform(columns.kv_head) * side.head_stride),
         keys_(keys),
         end_(end),
-        place_(place),
-        next_(first),
-        coming_(Find(first, seat)) {
+        buffers_(buffers),
+        next_(first) {
+#pragma unroll
+    for (int i = 0; i < kSides; ++i)
+      heads_[i] = SideOf(i).data + Uniform(columns.kv_head) * SideOf(i).head_stride;
 #pragma unroll 1
-    for (int i = 0; i < kPackedStrips; ++i) Refill<2 * kShape.dim, false>(seat);
-    place_.strips -= kPackedStrips;
-  }
-
-  // Waits for the oldest strip, and gives the row of it that this lane expands.
-  KVFOLD_DEVICE Place Acquire() const {
-    if (IsBulk()) {
-      Landed().Wait(place_.strips / kPackedStrips % 2);
-    } else {
-      AwaitPieces<kPackedStrips - 1>();
-      __syncwarp();
+    for (int i = 0; i < params.packed_stages && first < end; ++i) {
+      FindNext();
+      Refill();
     }
-    return {Buffer(), oldest_ % kBadPage};
   }
 
-  // Whether the page of that row, or of an earlier one, was out of range. Page 0 stood in.
-  KVFOLD_DEVICE bool MetBadPage() const { return oldest_ >= kBadPage; }
+  // Looks up the page that Refill will need. Asked for early, it has arrived by then.
+  // oracle[decode-paging]: triton_turboquant_decode.py:137-152
+  KVFOLD_DEVICE void FindNext() {
+    const int key = NearestKey(keys_, next_ + Lane() / 2);
+    const uint32_t index = params_.tiles.by_page_size.Divide(key);
+    page_ = table_[index];
+    token_ = key - index * params_.call.cache.page_size;
+  }
 
-  // Puts the next strip in the place of the oldest. No row has more than kRowBytes.
-  template <int kRowBytes, bool kMayHaveLines>
-  KVFOLD_DEVICE void Refill(Seat<kShape> seat) {
-    // The page of the strip after this one has long arrived by the next call.
-    const Slot found = coming_;
-    coming_ = Find(next_ + Step(), seat);
-    const bool bad = found.page >= static_cast<uint32_t>(params_.call.cache.num_pages);
-    const uint32_t mask = kShape.warpgroups ? side_.span_mask : 0;
-    const uint8_t* span = head_ + (bad ? 0 : found.page) * side_.page_stride +
-                          (found.token & ~mask) * side_.token_stride;
-    const auto lead = static_cast<int>(BitCast<uint64_t>(span) % kPieceBytes);
-    const uint32_t offset = (seat.CopiedRow() & ~mask) * side_.pitch;
-    oldest_ = newest_ | (oldest_ & kBadPage);
-    newest_ = offset + lead + (found.token & mask) * static_cast<uint32_t>(side_.token_stride) +
-              (bad ? kBadPage : 0);
-    if constexpr (kRowLanes > 1) newest_ = __shfl_sync(kAllLanes, newest_, kRowLanes * seat.Row());
+  // Waits for the oldest tile.
+  KVFOLD_DEVICE void Acquire() const {
+    static_assert(kMaxPackedStages == 2);
+    if (params_.packed_stages == 1) [[unlikely]]
+      AwaitPieces<0>();
+    AwaitPieces<1>();
     __syncwarp();
-    if (kMayHaveLines && side_.in_lines && next_ >= keys_.begin &&
-        next_ + kShape.StripRows() <= min(keys_.end, end_)) {
-      CopyLines<kRowBytes>(seat, span);
-    } else if (!IsBulk()) {
-      CopyRow<kRowBytes>(seat, Buffer() + offset, span, lead);
-    } else if (next_ < end_) {
-      CopySpans(seat, Buffer() + offset, span - lead);
-    }
-    next_ += Step();
-    ++place_.strips;
   }
+
+  // This lane's row of that tile, for the block's i-th side.
+  KVFOLD_DEVICE Place Vector(int i, int half) const {
+    const uint32_t lead = leads_ >> (8 * half + 4 * i) & 15;
+    return {0, RowAddress(i, Lane() % 8 + 8 * half) + lead};
+  }
+
+  // Puts the next tile in the place of the oldest.
+  KVFOLD_DEVICE void Refill() {
+    __syncwarp();
+    const bool bad = page_ >= static_cast<uint32_t>(params_.call.cache.num_pages);
+    met_bad_page_ |= Any(bad);
+    uint32_t leads = 0;
+#pragma unroll
+    for (int i = 0; i < kSides; ++i) leads |= CopyRow(i, bad ? 0 : page_) << 4 * i;
+    EndPieces();
+    const int row = Lane() % 8;
+    leads = __shfl_sync(kAllLanes, leads, 2 * row) | __shfl_sync(kAllLanes, leads, 2 * row + 16)
+                                                         << 8;
+    leads_ = params_.packed_stages == 1 ? leads : __funnelshift_r(leads_, leads, 16);
+    next_ += kStep;
+    stage_ = (params_.packed_stages - 1) * params_.packed_bytes - stage_;
+  }
+
+  // Page 0 was read in its place.
+  KVFOLD_DEVICE bool MetBadPage() const { return met_bad_page_ != 0; }
 
  private:
-  static_assert(kPackedStrips == 2);
-  static constexpr int kPieceBytes = 16;
-  static constexpr uint32_t kBadPage = 1U << 31;
-  static constexpr int kRowLanes = kShape.RowLanes();
+  static constexpr int kSides = 2 / kShape.Blocks();
+  static constexpr int kStep = kProducerWarps * kTileTokens;
 
-  struct Slot {
-    uint32_t page;
-    uint32_t token;
-  };
-
-  KVFOLD_DEVICE int Step() const { return params_.period * kShape.StageKeys(); }
-  KVFOLD_DEVICE bool IsBulk() const { return kShape.warpgroups && side_.span_mask != 0; }
-  // Those of the oldest strip.
-  KVFOLD_DEVICE uint32_t Buffer() const {
-    return place_.buffers + place_.strips % kPackedStrips * side_.strip_bytes;
-  }
-  KVFOLD_DEVICE Barrier Landed() const {
-    return {place_.barriers + place_.strips % kPackedStrips * Barrier::kBytes};
+  KVFOLD_DEVICE const PackedSide& SideOf(int i) const {
+    return params_.packed[i + RankOf<kShape>()];
   }
 
-  // Of the row that this lane copies, in the strip from that token on.
-  // oracle[decode-paging]: triton_turboquant_decode.py:137-152
-  KVFOLD_DEVICE Slot Find(int first, Seat<kShape> seat) const {
-    const int key = NearestKey(keys_, first + seat.CopiedRow());
-    const uint32_t index = params_.tiles.by_page_size.Divide(key);
-    return {static_cast<uint32_t>(table_[index]), key - index * params_.call.cache.page_size};
+  KVFOLD_DEVICE uint32_t RowAddress(int i, int row) const {
+    return buffers_ + stage_ + (i == 0 ? 0 : kTileTokens * SideOf(0).pitch) + row * SideOf(i).pitch;
   }
 
-  KVFOLD_DEVICE void CopySpans(Seat<kShape> seat, uint32_t destination,
-                               const uint8_t* source) const {
-    if constexpr (kShape.warpgroups) {
-      constexpr int kSpans = kShape.StripRows() / kShape.SpanRows();
-      if (kSpans == 1 ? IsElected() : seat.lane % (kLanes / kSpans) == 0) {
-        Landed().ArriveExpecting(side_.bytes);
-        CopyBulk<kReadAgain>(destination, source, side_.bytes, Landed());
+  // Gives the row's distance from a multiple of 16.
+  KVFOLD_DEVICE uint32_t CopyRow(int i, uint32_t page) const {
+    const PackedSide& side = SideOf(i);
+    const uint8_t* row = heads_[i] + page * side.page_stride + token_ * side.token_stride;
+    const auto lead = static_cast<int>(BitCast<uint64_t>(row) % 16);
+    const int first = 16 * (Lane() % 2);
+    const uint8_t* source = row - lead + first;
+    const uint32_t destination = RowAddress(i, Lane() / 2) + first;
+    const bool is_last = row >= side.last_rows;
+    const int bytes = next_ < end_ && !is_last ? lead + side.bytes - first : 0;
+    CopyAlternatePieces(destination, source, bytes);
+    if (side.pitch > kAlternatePiecesBytes || Any(is_last)) [[unlikely]] {
+#pragma unroll 1
+      for (int done = kAlternatePiecesBytes; done < bytes; done += kAlternatePiecesBytes) {
+        CopyAlternatePieces(destination + done, source + done, bytes - done);
+      }
+#pragma unroll 1
+      for (int byte = Lane() % 2; is_last && next_ < end_ && byte < side.bytes; byte += 2) {
+        Shared<uint8_t>(destination - first + lead + byte) = row[byte];
       }
     }
-  }
-
-  // Eight neighbouring lanes copy 128 bytes, which shared memory takes in one step. `row` is the
-  // one that this lane would give CopyRow.
-  template <int kRowBytes>
-  KVFOLD_DEVICE void CopyLines(Seat<kShape> seat, const uint8_t* row) const {
-    constexpr int kSpanRows = kShape.SpanRows();
-    constexpr int kRowsAtOnce = kSpanRows * kRowLanes / 8;
-    const int first_row = (seat.CopiedRow() & -kSpanRows) + seat.lane / 8 % kRowsAtOnce;
-    const int first_byte = seat.lane % 8 * kPieceBytes;
-    const auto stride = static_cast<int>(side_.token_stride);
-    const uint8_t* source = row + ((first_row - seat.CopiedRow()) * stride + first_byte);
-    uint32_t destination = Buffer() + first_row * side_.pitch + first_byte;
-#pragma unroll
-    for (int i = 0; i < kSpanRows; i += kRowsAtOnce) {
-#pragma unroll
-      for (int done = 0; done < kRowBytes; done += 8 * kPieceBytes)
-        CopyPieceIf(first_byte + done < side_.bytes, destination + done, source + done);
-      source += kRowsAtOnce * stride;
-      destination += kRowsAtOnce * side_.pitch;
-    }
-    EndPieces();
-  }
-
-  // Neighbouring lanes copy its pieces in turn, from the end.
-  template <int kRowBytes>
-  KVFOLD_DEVICE void CopyRow(Seat<kShape> seat, uint32_t destination, const uint8_t* row,
-                             int lead) const {
-    constexpr int kStride = kRowLanes * kPieceBytes;
-    const int bytes = next_ < end_ ? lead + side_.bytes : 0;
-    const int last = ((bytes - 1) & -kPieceBytes) - seat.FirstPiece() * kPieceBytes;
-    const uint8_t* source = row + (last - lead);
-    destination += last;
-    const bool ends_cache = row >= side_.last_rows;
-    CopyPartOfPieceIf(ends_cache && last >= 0, destination, source, min(bytes - last, kPieceBytes));
-#pragma unroll
-    for (int back = 0; back < kRowBytes + kPieceBytes - 1; back += kStride)
-      CopyPieceIf(last >= back && (back > 0 || !ends_cache), destination - back, source - back);
-    EndPieces();
+    return lead;
   }
 
   const PrefillParams& params_;
-  const PackedSide& side_;
   const int32_t* table_;
-  const uint8_t* head_;
+  const uint8_t* heads_[kSides];
   KeyRange keys_;
   int end_;
-  PackedPlace& place_;
-  int next_;  // The first token of the strip that Refill will copy.
-  Slot coming_;
-  // The offset of the row that this lane reads in each strip, and kBadPage.
-  uint32_t oldest_ = 0;
-  uint32_t newest_ = 0;
+  uint32_t buffers_;
+  int next_;           // The first token of the tile that Refill will copy.
+  uint32_t page_ = 0;  // Of this lane's row of it.
+  uint32_t token_ = 0;
+  uint32_t stage_ = 0;  // The oldest tile's offset.
+  uint32_t leads_ =
+      0;  // Four bits for each side and row that this lane reads; the oldest tile's first.
+  int met_bad_page_ = 0;
 };
 
 }  // namespace kvfold::cuda

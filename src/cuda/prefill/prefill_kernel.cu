@@ -1,9 +1,6 @@
 // Attention for sequences with many queries, which is bound by arithmetic. Producer warps decode
 // packed tiles into shared memory while consumer warps keep the tensor cores busy, so no decoded
 // copy of the cache ever exists in global memory.
-//
-// It always follows the decode kernel, which has waited for the caller's work. So it reads its
-// inputs at once, and waits only before it writes the workspace, which the two share.
 #include <array>
 #include <cstdint>
 #include <utility>
@@ -25,71 +22,46 @@ class Block {
       : params_(params), shared_(shared) {}
 
   KVFOLD_DEVICE void Run() const {
-    AllowNextKernel();
-    // Schedulers favour later warps, and the producers have no time to lose.
-    const int warp = Warp();
-    const int producer = warp + params_.producer_warps - static_cast<int>(blockDim.x / kLanes);
     const Cache& cache = params_.call.cache;
     if constexpr (kShape.Blocks() > 1) {
       FillPairTable(shared_, (RankOf<kShape>() == 0 ? cache.key : cache.value).layout);
     } else {
       FillPairTables(shared_, cache, params_.tiles.value.table_offset);
     }
-    if (warp == 0) InitBarriers();
-    if (producer == 0) {
+    if (threadIdx.x == 0) StageRing<kShape>(params_, shared_).InitBarriers();
+    AwaitPreviousKernel();
+    const int warp = Warp();
+    if (warp == 0) {
       const Schedule schedule(params_, RangeOf<kShape>());
       if (Lane() == 0) {
         Notes().schedule = schedule;
-        Notes().record = {};
+        if (SplitItem* record = Record()) *record = {};
       }
     }
     SyncBlocks();
-    if (producer >= 0) {
+    if (warp < kProducerWarps) {
       if constexpr (kShape.warpgroups) ReleaseRegistersDownTo<ProducerRegisters(kShape.dim)>();
-      Produce(producer);
-      if (producer == 0) WriteRecord();
+      Produce(warp);
     } else {
       if constexpr (kShape.warpgroups) ClaimRegistersUpTo<ConsumerRegisters(kShape.dim)>();
-      if (warp < params_.consumer_warps) Consume(warp);
+      if (warp - kProducerWarps < params_.consumer_warps) Consume(warp - kProducerWarps);
     }
-    // Neither may leave while the other can still reach into it.
-    if constexpr (kShape.Blocks() > 1) SyncCluster();
+    SyncBlocks();  // Neither may leave while the other can still reach into it.
   }
 
  private:
   using Schedule = PrefillSchedule<kShape.StageKeys()>;
+  static constexpr int kSegmentBarrier = 4;  // After those of the consumers' warpgroups.
 
   struct Control {
     uint64_t stage_barriers[StageRing<kShape>::kBarrierBytes / 8];
-    uint64_t packed_barriers[kMaxProducerWarps][kPackedStrips];
     Schedule schedule;
-    SplitItem record;
-    // A ring, so that warps start the next segment while slower ones finish the current one.
+    // The next is written while slower warps still read the current one.
     PrefillSegment segments[2];
-    uint64_t segment_written[2];
-    uint64_t segment_done[2];
   };
   static_assert(sizeof(Control) <= kPrefillControlBytes);
 
   KVFOLD_DEVICE Control& Notes() const { return Shared<Control>(shared_ + params_.control_offset); }
-  KVFOLD_DEVICE Barrier Written(uint32_t turn) const {
-    return {SharedAddress(&Notes().segment_written[turn % 2])};
-  }
-  KVFOLD_DEVICE Barrier Done(uint32_t turn) const {
-    return {SharedAddress(&Notes().segment_done[turn % 2])};
-  }
-
-  KVFOLD_DEVICE void InitBarriers() const {
-    if (Lane() == 0) StageRing<kShape>(params_, shared_).InitBarriers();
-    if (Lane() < kMaxProducerWarps * kPackedStrips) {
-      Barrier{SharedAddress(Notes().packed_barriers) + Lane() * Barrier::kBytes}.Init(
-          kShape.StripRows() / kShape.SpanRows());
-    }
-    if (Lane() < 2) {
-      Written(Lane()).Init(kLanes);
-      Done(Lane()).Init((params_.producer_warps + params_.consumer_warps) * kLanes);
-    }
-  }
 
   static KVFOLD_DEVICE void SyncBlocks() {
     if constexpr (kShape.Blocks() > 1) {
@@ -99,16 +71,16 @@ class Block {
     }
   }
 
-  KVFOLD_DEVICE void WriteRecord() const {
-    AwaitPreviousKernel();
-    if (Lane() == 0 && RankOf<kShape>() == 0)
-      params_.split_items[RangeOf<kShape>()] = Notes().record;
+  // Null but for the one thread of a range that writes it.
+  KVFOLD_DEVICE SplitItem* Record() const {
+    return threadIdx.x == 0 && RankOf<kShape>() == 0 ? params_.split_items + RangeOf<kShape>()
+                                                     : nullptr;
   }
 
   // Null when the block's range is done.
-  KVFOLD_DEVICE const PrefillSegment* AwaitSegment(uint32_t turn) const {
-    Written(turn).Wait(turn / 2 % 2);
-    const PrefillSegment& segment = Notes().segments[turn % 2];
+  KVFOLD_DEVICE const PrefillSegment* AwaitSegment(int turn) const {
+    SyncWarps(kSegmentBarrier, kProducerWarps + params_.consumer_warps);
+    const PrefillSegment& segment = Notes().segments[turn];
     return Uniform(segment.columns.count) > 0 ? &segment : nullptr;
   }
 
@@ -124,12 +96,12 @@ class Block {
     }
   }
 
-  KVFOLD_DEVICE void StageBalance(uint32_t place) const {
+  KVFOLD_DEVICE void StageBalance(int turn) const {
     using Staged = StagedBalance<kShape.dim>;
     const Cache& cache = params_.call.cache;
-    PrefillSegment& segment = Notes().segments[place];
+    PrefillSegment& segment = Notes().segments[turn];
     const uint32_t address =
-        shared_ + params_.balances_offset + place * BalanceBytes(cache, kShape.dim);
+        shared_ + params_.balances_offset + turn * BalanceBytes(cache, kShape.dim);
     const bool valid = Staged(address).Write(Staged::Load(cache, segment.columns.kv_head));
     if (Lane() != 0) return;
     segment.balance = address;
@@ -138,27 +110,21 @@ class Block {
     ReportFaults(params_.health, Health::kBadScale);
   }
 
-  KVFOLD_DEVICE void WriteSegment(uint32_t turn) const {
-    Schedule schedule = Notes().schedule;
-    SplitItem record = {};
-    const PrefillSegment next = schedule.Next(params_, record);
-    Done(turn).Wait((turn / 2 + 1) % 2);
-    __syncwarp();
-    if (Lane() == 0) {
-      Notes().schedule = schedule;
-      Notes().segments[turn % 2] = next;
-      if (turn == 0) Notes().record = record;
-    }
-    __syncwarp();
-    if (next.columns.count > 0 && params_.call.cache.balance.IsPresent()) StageBalance(turn % 2);
-    Written(turn).Arrive();
-    if (turn > 0) PrefetchQueries(next.columns);
-  }
-
   KVFOLD_DEVICE void Produce(int warp) const {
-    Producer<kShape> producer(params_, shared_, SharedAddress(Notes().packed_barriers[warp]), warp);
-    for (uint32_t turn = 0;; Done(turn++).Arrive()) {
-      if (warp == 0) WriteSegment(turn);
+    Producer<kShape> producer(params_, shared_, warp);
+    for (int turn = 0;; turn ^= 1) {
+      if (warp == 0) {
+        Schedule schedule = Notes().schedule;
+        const PrefillSegment next = schedule.Next(params_, Record());
+        __syncwarp();
+        if (Lane() == 0) {
+          Notes().schedule = schedule;
+          Notes().segments[turn] = next;
+        }
+        PrefetchQueries(next.columns);
+        __syncwarp();
+        if (next.columns.count > 0 && params_.call.cache.balance.IsPresent()) StageBalance(turn);
+      }
       const PrefillSegment* segment = AwaitSegment(turn);
       if (segment == nullptr) return;
       producer.FromCache(*segment);
@@ -168,8 +134,7 @@ class Block {
 
   KVFOLD_DEVICE void Consume(int warp) const {
     StageRing<kShape> stages(params_, shared_);
-    for (uint32_t turn = 0; const PrefillSegment* segment = AwaitSegment(turn);
-         Done(turn++).Arrive()) {
+    for (int turn = 0; const PrefillSegment* segment = AwaitSegment(turn); turn ^= 1) {
       Consumer<kShape>(params_, *segment, shared_, warp).Run(stages);
     }
   }
@@ -200,7 +165,7 @@ __global__ __launch_bounds__(kThreads, 1) void WarpgroupPrefillKernel(
 template <size_t kIndex>
 Kernel<PrefillParams> KernelAt() {
   constexpr PrefillShape kShape = kPrefillShapes[kIndex];
-  constexpr int kThreads = kShape.Warps() * kLanes;
+  constexpr int kThreads = (kProducerWarps + kShape.MaxConsumerWarps()) * kLanes;
   if constexpr (kShape.warpgroups) {
     return KernelOf<PrefillParams, WarpgroupPrefillKernel<kShape.dim, kThreads>>();
   } else {

@@ -1,5 +1,4 @@
-// A producer warp: fills its strips of the keys or of the values, from packed pages or from the
-// exact tail. It may be alone on its scheduler, so every branch in its loop delays the whole block.
+// A producer warp: fills its share of each stage, from packed pages or from the exact tail.
 #ifndef SRC_CUDA_PREFILL_PRODUCER_CUH_
 #define SRC_CUDA_PREFILL_PRODUCER_CUH_
 
@@ -18,113 +17,113 @@ namespace kvfold::cuda {
 template <PrefillShape kShape>
 class Producer {
  public:
-  KVFOLD_DEVICE Producer(const PrefillParams& params, uint32_t shared, uint32_t barriers, int warp)
-      : params_(params),
-        shared_(shared),
-        side_(kShape.Blocks() > 1 ? RankOf<kShape>() : warp / kShape.Crew() % 2),
-        member_(warp / kWarpgroupWarps * kShape.Crew() + warp % kShape.Crew()),
-        delay_(member_ / kStrips * kKeys),
-        place_{shared + params.packed[side_].rings_offset +
-                   member_ * kPackedStrips * params.packed[side_].strip_bytes,
-               barriers, 0},
-        stages_(params, shared) {
-    stages_.Advance(member_ / kStrips);
-  }
+  KVFOLD_DEVICE Producer(const PrefillParams& params, uint32_t shared, int warp)
+      : params_(params), shared_(shared), warp_(warp), turn_(warp), stages_(params, shared) {}
 
   KVFOLD_DEVICE void FromCache(const PrefillSegment& segment) {
-    const Phase phase = segment.phases[0].MadeUniform();
-    if (phase.first_token == phase.end_token) return;
-    PackedRing<kShape> packed(params_, params_.packed[side_], segment.columns, phase.keys,
-                              phase.first_token + delay_ + FirstRow(), phase.end_token, place_, {});
     const Cache& cache = params_.call.cache;
-    const SideReader<Sides::kBoth, kAnyCodec, kDim> reader(
-        (side_ == 0 ? cache.key : cache.value).layout,
-        side_ == 0 ? params_.tiles.key : params_.tiles.value, shared_);
-    reader.With([&]<int kRow>(Reader<kRow>) { FromPacked<kRow>(packed, phase, reader.source()); });
+    const Phase phase = segment.phases[0].MadeUniform();
+    Ring packed(
+        params_, segment.columns, phase.keys, phase.first_token + turn_ * kTileTokens,
+        min(phase.end_token, phase.keys.end),
+        shared_ + params_.rings_offset + warp_ * params_.packed_stages * params_.packed_bytes);
+    const auto expand = [&](int /*token*/, int side, const uint32_t (&rows)[2],
+                            float (&factors)[2]) {
+      const int own_side = side - RankOf<kShape>();
+      if (own_side == 0) {
+        packed.FindNext();
+        packed.Acquire();
+      }
+      const SideReader<Sides::kBoth, kAnyCodec, kDim> reader(
+          (side == 0 ? cache.key : cache.value).layout,
+          side == 0 ? params_.tiles.key : params_.tiles.value, shared_);
+      const Place vectors[2] = {packed.Vector(own_side, 0), packed.Vector(own_side, 1)};
+      reader.With([&](auto codec) {
+        using Codec = decltype(codec);
+        ExpandBoth<kDim <= 128 && Codec::kFamily != Family::kBlockInt>(
+            vectors, rows, factors,
+            [&](auto&... some) { ExpandPacked<Codec, kDim>(reader.source(), some...); });
+      });
+      // An infinite factor makes every column NaN.
+      if (packed.MetBadPage()) factors[0] = INFINITY;
+    };
+    ForEachTile(phase, expand, [&] { packed.Refill(); });
     if (packed.MetBadPage()) ReportFaults(params_.health, Health::kBadPage);
   }
 
   KVFOLD_DEVICE void FromTail(const PrefillSegment& segment) {
     const AttendCall& call = params_.call;
     const Phase phase = segment.phases[1].MadeUniform();
-    const ConstRows& tail = side_ == 0 ? call.tail_keys : call.tail_values;
-    const uint32_t balance = side_ == 0 ? segment.balance : 0;
-    const Seat<kShape> seat;
-    ForEachStrip(phase, [&](int token) {
-      const std::byte* vector =
-          tail.Row(segment.sequence.TailRow(NearestKey(phase.keys, token + seat.Row())),
-                   segment.columns.kv_head);
-      Expanded<kShape> x = {seat.Part()};
-      float factor = 1;
-      const bool done = params_.tail_aligned &&
-                        ExpandAligned(vector, tail.dtype, call.cache.head_dim, balance, x, factor);
-      x.Pin();
-      stages_.AwaitEmpty();
+    const auto expand = [&](int token, int side, const uint32_t (&rows)[2], float (&factors)[2]) {
+      const ConstRows& tail = side == 0 ? call.tail_keys : call.tail_values;
+      const auto vector = [&](int half) {
+        return tail.Row(
+            segment.sequence.TailRow(NearestKey(phase.keys, token + 8 * half + Lane() % 8)),
+            segment.columns.kv_head);
+      };
+      const std::byte* const vectors[2] = {vector(0), vector(1)};
+      const uint32_t balance = side == 0 ? segment.balance : 0;
+      bool done = params_.tail_aligned;
       if (done) {
-        x.WriteInTurns(Row(seat));
-      } else {
-        factor =
-            ExpandAny<kShape>(vector, tail.dtype, call.cache.head_dim, balance, Row(seat), x.part);
+        ExpandBoth<kDim <= 128>(vectors, rows, factors, [&](auto&... some) {
+          done &= ExpandAligned<kDim>(tail.dtype, call.cache.head_dim, balance, some...);
+        });
       }
-      Publish(seat, factor);
-    });
+      if (!done) {
+        __syncwarp();  // It shares a row out differently.
+        ExpandBoth<false>(vectors, rows, factors, [&](auto& vector, auto& row, auto& factor) {
+          factor[0] = ExpandAny<kDim>(vector[0], tail.dtype, call.cache.head_dim, balance, row[0]);
+        });
+      }
+    };
+    ForEachTile(phase, expand, [] {});
   }
 
  private:
+  using Ring = PackedRing<kShape>;
   static constexpr int kDim = kShape.dim;
-  static constexpr int kKeys = kShape.StageKeys();
-  static constexpr int kStrips = kShape.StageStrips();
+  static constexpr int kTiles = StageRing<kShape>::kTiles;
+  static_assert(kTiles == kProducerWarps || 2 * kTiles == kProducerWarps);
 
-  KVFOLD_DEVICE int Strip() const { return member_ & (kStrips - 1); }
-  KVFOLD_DEVICE int FirstRow() const { return Strip() * kShape.StripRows(); }
-  // This lane's, in the stage.
-  KVFOLD_DEVICE uint32_t Row(Seat<kShape> seat) const {
-    return stages_.Matrix(side_) + RowOffset<kDim>(FirstRow() + seat.Row());
-  }
-
-  template <int kRow>
-  KVFOLD_DEVICE void FromPacked(PackedRing<kShape>& packed, const Phase& phase,
-                                const Source& source) {
-    constexpr int kRowBytes = MakeGeometry(kCodecTable[kRow], kDim).bytes;
-    const Seat<kShape> seat;
-    ForEachStrip(phase, [&](int /*token*/) {
-      const bool bad = packed.MetBadPage();
-      Expanded<kShape> x = {seat.Part()};
-      const float factor = ExpandPacked<kRow>(source, packed.Acquire(), x);
-      x.Pin();
-      stages_.AwaitEmpty();
-      x.WriteRun(Row(seat));
-      // An infinite factor makes NaN of every column that attends to the stage.
-      Publish(seat, bad ? INFINITY : factor);
-      packed.template Refill<kRowBytes, IsFloat(kCodecTable[kRow].family)>(seat);
-    });
-  }
-
-  // Calls fill(token) with the first token of each of its strips.
-  template <typename Fill>
-  KVFOLD_DEVICE void ForEachStrip(const Phase& phase, Fill fill) {
-    int first = phase.first_token + delay_;
+  // The warps take the phase's tiles in turn. Those past its last key are zeros. A lane works on
+  // rows r and r + 8.
+  template <typename Expand, typename Done>
+  KVFOLD_DEVICE void ForEachTile(const Phase& phase, Expand expand, Done done) {
 #pragma unroll 1
-    for (; first < phase.end_token; first += params_.period * kKeys) {
-      fill(first + FirstRow());
-      stages_.Advance(params_.period);
+    for (int first = phase.first_token; first < phase.end_token;
+         first += kShape.StageKeys(), stages_.Advance()) {
+      const int tile = turn_;
+      turn_ ^= kTiles % kProducerWarps;
+      if (tile >= kTiles) continue;
+      const int token = first + tile * kTileTokens;
+      stages_.AwaitEmpty();
+#pragma unroll 1
+      for (int i = 0; i < 2 / kShape.Blocks(); ++i) {
+        const int side = i + RankOf<kShape>();
+        const uint32_t row =
+            stages_.Matrix(side) + RowOffset<kDim>(tile * kTileTokens + Lane() % 8);
+        const uint32_t rows[2] = {row, row + RowOffset<kDim>(8)};
+        float factors[2] = {1, 1};
+        if (token < phase.keys.end) [[likely]] {
+          expand(token, side, rows, factors);
+        } else {
+          Quarters<kDim, 32>().Write(rows[0]);
+          Quarters<kDim, 32>().Write(rows[1]);
+        }
+        if (Lane() < kTileTokens) {
+          Shared<uint8_t>(stages_.Exponents(side) + tile * kTileTokens + Lane()) =
+              __float_as_uint(Lane() < 8 ? factors[0] : factors[1]) >> 23;
+        }
+      }
+      stages_.Publish(tile);
+      if (token < phase.keys.end) done();
     }
-    delay_ = first - phase.end_token;
-  }
-
-  KVFOLD_DEVICE void Publish(Seat<kShape> seat, float factor) const {
-    if (seat.lane < kShape.StripExponents())
-      Shared<uint8_t>(stages_.Exponents(side_, Strip()) + seat.lane) =
-          __float_as_uint(factor) >> 23;
-    stages_.Publish(side_, Strip());
   }
 
   const PrefillParams& params_;
   uint32_t shared_;
-  int side_;
-  int member_;  // Among its side's producers.
-  int delay_;   // The tokens between the start of the next phase and its first stage there.
-  PackedPlace place_;
+  int warp_;
+  int turn_;  // Its next tile, counted from the start of the next stage.
   StageRing<kShape> stages_;
 };
 

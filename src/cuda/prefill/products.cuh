@@ -30,13 +30,12 @@ template <PrefillShape kShape>
 class Products {
  public:
   static constexpr int kDim = kShape.dim;
-  static constexpr int kSumDim = kShape.SumDim();
   static constexpr int kKeys = kShape.StageKeys();
   static constexpr int kRowsStride = RowOffset<kDim>(8);
 
   using Scores = float[kKeys / 8][4];
   using Weights = uint32_t[kKeys / 16][4];
-  using Sums = float[kSumDim / 8][4];
+  using Sums = float[kDim / 8][4];
 
   // `queries` is the address of the warp's rows, or with wgmma of its warpgroup's.
   static KVFOLD_DEVICE void Score(uint32_t queries, uint32_t keys, Scores& scores) {
@@ -49,7 +48,7 @@ class Products {
         WarpgroupMma(scores, Advance(a, 2 * step * kOctetStride),
                      Advance(b, 2 * step * kOctetStride), step > 0);
       }
-      EndProducts();
+      WarpgroupFinish(scores);
     } else {
 #pragma unroll
       for (int i = 0; i < kKeys / 2; ++i) scores[i / 4][i % 4] = 0;
@@ -69,7 +68,6 @@ class Products {
     }
   }
 
-  // `values` is the address of the first octet that it sums.
   static KVFOLD_DEVICE void AddValues(const Weights& weights, uint32_t values, Sums& sums) {
     if constexpr (kShape.warpgroups) {
       constexpr int kWidth = kDim < 128 ? kDim : 128;
@@ -78,17 +76,17 @@ class Products {
 #pragma unroll
       for (int step = 0; step < kKeys / 16; ++step) {
 #pragma unroll
-        for (int octet = 0; octet < kSumDim / 8; octet += kWidth / 8) {
+        for (int octet = 0; octet < kDim / 8; octet += kWidth / 8) {
           WarpgroupMmaTransposed<kWidth>(sums + octet, weights[step],
                                          Advance(b, 2 * step * kRowsStride + octet * kOctetStride));
         }
       }
-      EndProducts();
+      WarpgroupFinish(sums);
     } else {
 #pragma unroll
       for (int step = 0; step < kKeys / 16; ++step) {
 #pragma unroll
-        for (int octet = 0; octet < kSumDim / 8; octet += 2) {
+        for (int octet = 0; octet < kDim / 8; octet += 2) {
           uint32_t b[4];
           LoadMatrices<true>(values + 2 * step * kRowsStride + octet * kOctetStride + RowsFirst(),
                              b);
@@ -97,12 +95,6 @@ class Products {
         }
       }
     }
-  }
-
-  // Score and AddValues only start a wgmma. This waits for all but the last kPending of them.
-  template <int kPending, typename Result>
-  static KVFOLD_DEVICE void Await(Result& result) {
-    if constexpr (kShape.warpgroups) AwaitProducts<kPending>(result);
   }
 
  private:

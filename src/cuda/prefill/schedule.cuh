@@ -4,7 +4,6 @@
 #define SRC_CUDA_PREFILL_SCHEDULE_CUH_
 
 #include <cstdint>
-#include <functional>
 
 #include "src/core/arithmetic.h"
 #include "src/cuda/device/warp.cuh"
@@ -39,93 +38,87 @@ template <int kStageKeys>
 class PrefillSchedule {
  public:
   KVFOLD_DEVICE PrefillSchedule(const PrefillParams& params, int range) {
+    const int batch = params.call.batch;
     int64_t head_cost = 0;
-    int64_t first_cost = 0;
+    const int64_t first_cost = SequenceCost(params, Lane());
 #pragma unroll 1
-    for (int first = 0; first < params.call.batch; first += kLanes) {
-      const int64_t cost = SequenceCost(params, first);
-      if (first == 0) first_cost = cost;
-      head_cost += cost;
-    }
-    head_cost = Reduce(head_cost, 1, kLanes, std::plus());
+    for (int i = Lane(); i < batch; i += kLanes)
+      head_cost += i < kLanes ? first_cost : SequenceCost(params, i);
+    head_cost = Reduce(head_cost, 1, kLanes, [](int64_t a, int64_t b) { return a + b; });
     if (head_cost == 0) return;
     const int64_t total = head_cost * params.call.cache.kv_heads;
-    quota_ = max(CeilDiv<int64_t>(total, params.ranges), int64_t{2 * params.least_stages});
-    begin_ = range * quota_;
-    if (begin_ >= total) return;
-    end_ = min(begin_ + quota_, total);
+    quota_ = max(CeilDiv<int64_t>(total, params.ranges), int64_t{2 * kItemCost});
+    position_ = range * quota_;
+    end_ = min(position_ + quota_, total);
+    if (position_ >= end_) return;
 
-    head_ = static_cast<int>(begin_ / head_cost);
+    head_ = static_cast<int>(position_ / head_cost);
     start_ = head_ * head_cost;
-    for (int64_t cost = first_cost; SkipFinished(cost, begin_, start_, index_);) {
-      cost = SequenceCost(params, index_);
+    for (int64_t cost = first_cost; SkipFinished(cost, position_, start_, index_);) {
+      cost = SequenceCost(params, index_ + Lane());
     }
     const Sequence sequence = ReadSequence(params.call, index_);
-    while (SkipFinished<int64_t>(ItemOf(params, sequence, item_ + Lane()).cost, begin_, start_,
+    while (SkipFinished<int64_t>(ItemOf(params, sequence, item_ + Lane()).Cost(), position_, start_,
                                  item_)) {
     }
   }
 
-  // If the segment begins inside its item, `split` gets the record for the combine
+  // If the segment begins inside its item, `split`, unless null, gets the record for the combine
   // kernel.
-  KVFOLD_DEVICE PrefillSegment Next(const PrefillParams& params, SplitItem& split) {
-#pragma unroll 1
-    while (start_ < end_) {
-      Sequence sequence = ReadSequence(params.call, index_);
-      while (item_ >= ItemCount(params, sequence)) {
-        item_ = 0;
-        if (++index_ == params.call.batch) {
-          index_ = 0;
-          ++head_;
-        }
-        sequence = ReadSequence(params.call, index_);
+  KVFOLD_DEVICE PrefillSegment Next(const PrefillParams& params, SplitItem* split) {
+    if (position_ >= end_) return {};
+    Sequence sequence = ReadSequence(params.call, index_);
+    while (item_ >= ItemCount(params, sequence)) {
+      item_ = 0;
+      if (++index_ == params.call.batch) {
+        index_ = 0;
+        ++head_;
       }
-      const Item item = ItemOf(params, sequence, item_);
-      const Columns columns = {index_, head_, sequence.queries.begin, item_ * params.columns,
-                               item.columns};
-      const int64_t start = start_;
-      start_ += item.cost;
-      ++item_;
-      // Its stages lie in the middle of its cost. No cut near either end is worth another segment,
-      // so it belongs to the ranges that meet its core.
-      const int margin = params.item_cost / 2;
-      const int core_first = min(margin + params.least_stages, item.cost / 2);
-      const int core_last = max(item.cost - 1 - margin - params.least_stages, core_first);
-      const auto from = static_cast<int>(max(begin_ - start, int64_t{0}));
-      const auto to = static_cast<int>(min(end_ - start, int64_t{item.cost}));
-      if (from > core_last || to <= core_first) continue;
-
-      PrefillSegment segment = {.sequence = sequence,
-                                .columns = columns,
-                                .opens_item = from <= core_first,
-                                .closes_item = to > core_last};
-      int skipped = margin;
-#pragma unroll
-      for (int i = 0; i < 2; ++i) {
-        const int stages = RunsOver<kStageKeys>(item.keys[i]);
-        const auto token_at = [&](int position) {
-          return FirstTileToken(item.keys[i]) +
-                 min(max(position - skipped, 0), stages) * kStageKeys;
-        };
-        segment.phases[i] = {item.keys[i], token_at(segment.opens_item ? 0 : from),
-                             token_at(segment.closes_item ? item.cost : to)};
-        skipped += stages;
-      }
-      if (!segment.opens_item) {
-        const auto first_range = static_cast<int>((start + core_first) / quota_);
-        split = {columns, first_range,
-                 static_cast<int>((start + core_last) / quota_) - first_range};
-      }
-      return segment;
+      sequence = ReadSequence(params.call, index_);
     }
-    return {};
+    const Item item = ItemOf(params, sequence, item_);
+    const int64_t item_end = start_ + item.Cost();
+    const int64_t stop = min(item_end, end_);
+    PrefillSegment segment = {
+        .sequence = sequence,
+        .columns = {index_, head_, sequence.queries.begin, item_ * params.columns, item.columns},
+        .opens_item = position_ == start_,
+        .closes_item = stop == item_end};
+    int skipped = kItemCost;
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      const int stages = RunsOver<kStageKeys>(item.keys[i]);
+      const auto token_at = [&](int64_t position) {
+        return FirstTileToken(item.keys[i]) +
+               min(max(static_cast<int>(position - start_) - skipped, 0), stages) * kStageKeys;
+      };
+      segment.phases[i] = {item.keys[i], token_at(position_), token_at(stop)};
+      skipped += stages;
+    }
+    if (!segment.opens_item && split != nullptr) {
+      const auto first_range = static_cast<int>(start_ / quota_);
+      *split = {segment.columns, first_range,
+                static_cast<int>((item_end - 1) / quota_) - first_range};
+    }
+    position_ = stop;
+    start_ = item_end;
+    ++item_;
+    return segment;
   }
 
  private:
+  // Reading an item's queries and writing its output takes about as long as this many stages.
+  static constexpr int kItemCost = 384 / kStageKeys;
+
   struct Item {
     int columns;
     KeyRange keys[2];
-    int cost;
+
+    KVFOLD_DEVICE int Cost() const {
+      return columns <= 0
+                 ? 0
+                 : kItemCost + RunsOver<kStageKeys>(keys[0]) + RunsOver<kStageKeys>(keys[1]);
+    }
   };
 
   static KVFOLD_DEVICE int ItemCount(const PrefillParams& params, const Sequence& sequence) {
@@ -141,30 +134,23 @@ class PrefillSchedule {
     const int columns = min(sequence.queries.size() * params.group_size - first, params.columns);
     const int first_query = params.by_group_size.Divide(first);
     const int last_query = params.by_group_size.Divide(first + columns - 1);
-    const KeyRange cached = sequence.Keys(params.call, first_query, last_query, /*in_tail=*/false);
-    const KeyRange tail = sequence.Keys(params.call, first_query, last_query, /*in_tail=*/true);
-    const int cost = params.item_cost + RunsOver<kStageKeys>(cached) + RunsOver<kStageKeys>(tail);
-    return {columns, {cached, tail}, columns > 0 ? cost : 0};
+    return {columns,
+            {sequence.Keys(params.call, first_query, last_query, /*in_tail=*/false),
+             sequence.Keys(params.call, first_query, last_query, /*in_tail=*/true)}};
   }
 
-  // Of this lane's sequence among the 32 from `first` on. Lanes without one help with the items.
-  static KVFOLD_DEVICE int64_t SequenceCost(const PrefillParams& params, int first) {
-    const int left = params.call.batch - first;
-    const int lanes = left > kLanes / 2 ? kLanes : 1 << (32 - __clz(left - 1));
-    const int own = Lane() & (lanes - 1);
-    const Sequence sequence = own < left ? ReadSequence(params.call, first + own) : Sequence{};
+  static KVFOLD_DEVICE int64_t SequenceCost(const PrefillParams& params, int index) {
+    const Sequence sequence =
+        index < params.call.batch ? ReadSequence(params.call, index) : Sequence{};
     const int items = ItemCount(params, sequence);
-    const int shift = __popc(lanes - 1);
     int64_t cost = 0;
 #pragma unroll 1
-    for (int item = Lane() >> shift; item < items; item += kLanes >> shift)
-      cost += ItemOf(params, sequence, item).cost;
-    cost = Reduce(cost, lanes, kLanes, std::plus());
-    return Lane() < lanes ? cost : 0;
+    for (int item = 0; item < items; ++item) cost += ItemOf(params, sequence, item).Cost();
+    return cost;
   }
 
   int64_t quota_ = 0;
-  int64_t begin_ = 0;
+  int64_t position_ = 0;
   int64_t end_ = 0;
   int64_t start_ = 0;  // Of the item that comes next:
   int head_ = 0;

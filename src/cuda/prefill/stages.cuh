@@ -11,14 +11,14 @@
 
 namespace kvfold::cuda {
 
+// f16 matrices are kept in blocks of 8 rows by 8 elements, an octet, which wgmma and ldmatrix both
+// read without a bank conflict.
+inline constexpr int kOctetStride = 128;
+
 template <int kDim>
 constexpr int RowOffset(int row) {
   return (row >> 3) * kDim * 16 + (row & 7) * 16;
 }
-
-// x, which the assembler must then keep in a register. Otherwise it reads a lane's number again
-// inside a loop, and that waits in one queue with the tensor cores' reads of shared memory.
-KVFOLD_DEVICE uint32_t Kept(uint32_t x) { return __shfl_sync(kAllLanes, x, Lane()); }
 
 // Of this block among those that share its range.
 template <PrefillShape kShape>
@@ -35,7 +35,7 @@ KVFOLD_DEVICE int RangeOf() {
 template <PrefillShape kShape>
 class StageRing {
  public:
-  static constexpr int kExponentBytes = 2 * kShape.StageStrips() * kShape.StripExponents();
+  static constexpr int kTiles = kShape.StageKeys() / kTileTokens;
   static constexpr int kBarrierBytes = 2 * kMaxPrefillStages * Barrier::kBytes;
 
   KVFOLD_DEVICE StageRing(const PrefillParams& params, uint32_t shared)
@@ -43,32 +43,31 @@ class StageRing {
 
   KVFOLD_DEVICE void InitBarriers() {
     for (int i = 0; i < params_.stages; ++i, Advance()) {
-      Full().Init(kArrivals * 2 / kShape.Blocks() * kShape.StageStrips());
+      Full().Init(kArrivals * kTiles);
       Empty().Init(kArrivals * params_.consumer_warps);
     }
   }
 
   // Side 0 is the keys, and side 1 the values.
   KVFOLD_DEVICE uint32_t Matrix(int side) const { return Address() + side * kShape.MatrixBytes(); }
-  KVFOLD_DEVICE uint32_t Exponents(int side, int strip) const {
-    return Matrix(2) + (side * kShape.StageStrips() + strip) * kShape.StripExponents();
-  }
+  KVFOLD_DEVICE uint32_t Exponents(int side) const { return Matrix(2) + side * kShape.StageKeys(); }
 
   KVFOLD_DEVICE void AwaitFull() const { Full().Wait(parity_); }
   // In the first round this waits for the phase before the first, which counts as complete.
   KVFOLD_DEVICE void AwaitEmpty() const { Empty().Wait(parity_ ^ 1); }
 
-  // A producer has written a strip. The other block sends as many bytes of the other side.
-  KVFOLD_DEVICE void Publish(int side, int strip) const {
+  // A producer has written its sides of a tile.
+  KVFOLD_DEVICE void Publish(int tile) const {
     if constexpr (kShape.warpgroups) FenceAsync();
     Full().Arrive();
     if constexpr (kShape.Blocks() > 1) {
       __syncwarp();
-      if (!IsElected()) return;
-      constexpr int kStripBytes = kShape.MatrixBytes() / kShape.StageStrips();
-      CopyToBlock(Matrix(side) + strip * kStripBytes, kStripBytes, Full(), 1 - side);
-      CopyToBlock(Exponents(side, strip), kShape.StripExponents(), Full(), 1 - side);
-      Full().ArriveExpecting(kStripBytes + kShape.StripExponents());
+      if (Lane() != 0) return;
+      constexpr int kTileBytes = kShape.MatrixBytes() / kTiles;
+      const int side = RankOf<kShape>();
+      ArriveInBlockExpecting(Full(), 1 - side, kTileBytes + kTileTokens);
+      CopyToBlock(Matrix(side) + tile * kTileBytes, kTileBytes, Full(), 1 - side);
+      CopyToBlock(Exponents(side) + tile * kTileTokens, kTileTokens, Full(), 1 - side);
     }
   }
 
@@ -77,21 +76,19 @@ class StageRing {
     Empty().Arrive();
     if constexpr (kShape.Blocks() > 1) {
       __syncwarp();
-      if (IsElected()) ArriveInBlock(Empty(), 1 - RankOf<kShape>());
+      if (Lane() == 0) ArriveInBlock(Empty(), 1 - RankOf<kShape>());
     }
   }
 
-  // By no more stages than the ring has.
-  KVFOLD_DEVICE void Advance(int stages = 1) {
-    stage_ += stages;
-    if (stage_ >= params_.stages) {
-      stage_ -= params_.stages;
+  KVFOLD_DEVICE void Advance() {
+    if (++stage_ == params_.stages) {
+      stage_ = 0;
       parity_ ^= 1;
     }
   }
 
  private:
-  // For each warp: every lane here, which racecheck can follow, and one for the other block.
+  // For each warp: every lane here, which racecheck can follow, and one of the other block.
   static constexpr int kArrivals = kLanes + kShape.Blocks() - 1;
 
   KVFOLD_DEVICE uint32_t Address() const {

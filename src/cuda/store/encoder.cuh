@@ -238,11 +238,13 @@ class Encoder {
 
   // oracle[mse-bucketize]: triton_turboquant_store.py:281-293
   KVFOLD_DEVICE void Bucketize(const Elements& y, const CellGrid& cells, Codes& codes) const {
-    const float threshold = layout_.codebook.thresholds[max(Lane() % 16 - 1, 0)];
+    const int below = __popc(cells.cells_with_threshold & ((1U << Lane()) - 1));
+    const float next = layout_.codebook.thresholds[below];
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
-      const int cell = cells.CellOf(y[i]);
-      codes[i] = cell + (__float_as_int(y[i] - __shfl_sync(kAllLanes, threshold, cell)) >> 31);
+      const auto cell = static_cast<int>(CellOf(y[i], cells.gain));
+      const int falls_short = __float_as_int(y[i] - __shfl_sync(kAllLanes, next, cell)) >> 31;
+      codes[i] = __shfl_sync(kAllLanes, below + 1, cell) + falls_short;
     }
   }
 
@@ -288,18 +290,16 @@ class Encoder {
     return saturated || scale > kF16Max;
   }
 
-  // Four codes, a byte apart, give up their bits to one multiplication.
   static KVFOLD_DEVICE void PutPlanes(uint32_t codes_address, int first, const Codes& codes) {
-    const Run<kCount> bytes = Pack<8>(codes);
-    const auto low = [&](int i) { return (bytes.words[i] & 0x03030303U) * 0x01041040U; };
-    const auto high = [&](int i) {
-      return __dp4a(bytes.words[i] & 0x04040404U, 0x08040201U,
-                    __dp4a(bytes.words[i + 1] & 0x04040404U, 0x80402010U, 0U));
-    };
-    Shared<uint16_t>(codes_address + first / 4) = __byte_perm(low(0), low(1), 0x73);
-    Shared<uint16_t>(codes_address + first / 4 + 2) = __byte_perm(low(2), low(3), 0x73);
-    Shared<uint16_t>(codes_address + kTurboLowPlaneBytes + first / 8) =
-        (high(0) + (high(2) << 8)) >> 2;
+    Codes low;
+    Codes high;
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      low[i] = codes[i] & 3;
+      high[i] = codes[i] >> 2;
+    }
+    Put(codes_address + first / 4, Pack<2>(low));
+    Put(codes_address + kTurboLowPlaneBytes + first / 8, Pack<1>(high));
   }
 
   const Layout& layout_;

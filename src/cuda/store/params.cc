@@ -7,38 +7,15 @@
 namespace kvfold::cuda {
 namespace {
 
-constexpr int kBundleShift = std::countr_zero(32U * kStoreLaneDim / kUsualStoreDim);
-
 CellGrid MakeCellGrid(const Layout& layout) {
   if (!IsRotated(layout.family)) return {};
-  const int middle = (1 << (layout.bits - 1)) - 1;
-  const float* threshold = &layout.codebook.thresholds[middle];
-  // Thresholds are symmetric, and spread out towards the ends. The last cells are open.
-  float least = 0;
-  float most = static_cast<float>(middle + 1) / threshold[middle];
-  for (int i = 1; i <= middle; ++i) {
-    least = std::max(least, (static_cast<float>(i) - 0.5F) / threshold[i]);
-    if (i < middle) most = std::min(most, (static_cast<float>(i) + 0.5F) / threshold[i]);
+  const int thresholds = (1 << layout.bits) - 1;
+  CellGrid grid = {.gain = 0.5F / layout.codebook.thresholds[thresholds - 1],
+                   .cells_with_threshold = 0};
+  for (int i = 0; i < thresholds; ++i) {
+    grid.cells_with_threshold |= 1U << CellOf(layout.codebook.thresholds[i], grid.gain) % 32;
   }
-  return {.gain = (least + most) / static_cast<float>(4 * middle),
-          .last_cell_less_1 = std::bit_cast<float>(2 * middle)};
-}
-
-bool IsAligned(const StoreCall& call) {
-  const Balance& balance = call.cache.balance;
-  const auto tables =
-      reinterpret_cast<uintptr_t>(balance.offsets) | reinterpret_cast<uintptr_t>(balance.gains);
-  return call.keys.IsAlignedTo(16) && call.values.IsAlignedTo(16) && tables % 16 == 0;
-}
-
-int FindUsual(const StoreCall& call) {
-  const Cache& cache = call.cache;
-  if (call.keys.dtype == DType::kF32 || cache.head_dim != kUsualStoreDim || !IsAligned(call))
-    return kAnyStore;
-  const auto* const found = std::ranges::find_if(kUsualStores, [&](const UsualStore& usual) {
-    return usual.key == cache.key.layout.family && usual.value == cache.value.layout.family;
-  });
-  return found == kUsualStores.end() ? kAnyStore : static_cast<int>(found - kUsualStores.begin());
+  return grid;
 }
 
 }  // namespace
@@ -48,10 +25,13 @@ StoreParams PlanStore(const StoreCall& call, Health* health) {
   const unsigned dim = std::max(cache.key.layout.coded_dim, cache.value.layout.coded_dim);
   return {.call = call,
           .health = health,
-          .usual = FindUsual(call),
           .group_shift = std::countr_zero(std::bit_ceil(dim) / kStoreLaneDim),
-          .bundle_shift = cache.balance.IsPresent() ? kBundleShift : 0,
-          .aligned = IsAligned(call),
+          .bundle_shift = cache.balance.IsPresent() ? 2 : 0,
+          .aligned = call.keys.IsAlignedTo(16) && call.values.IsAlignedTo(16) &&
+                     (reinterpret_cast<uintptr_t>(cache.balance.offsets) |
+                      reinterpret_cast<uintptr_t>(cache.balance.gains)) %
+                             16 ==
+                         0,
           .by_kv_heads = Divider(cache.kv_heads),
           .by_page_size = Divider(cache.page_size),
           .key_cells = MakeCellGrid(cache.key.layout),

@@ -10,12 +10,9 @@
 
 namespace kvfold::cuda {
 
-// Only FP8 sides have scales.
-template <bool kMayHaveScales = true>
 KVFOLD_DEVICE uint32_t SlotFaults(const Cache& cache, int64_t slot, int head) {
   if (slot < 0) return 0;  // oracle[negative-slot]: triton_turboquant_store.py:174-184
-  return (slot >= cache.NumSlots() ? Health::kBadSlot : 0) |
-         (kMayHaveScales ? ScaleFaults(cache, head) : 0);
+  return (slot >= cache.NumSlots() ? Health::kBadSlot : 0) | ScaleFaults(cache, head);
 }
 
 }  // namespace kvfold::cuda
